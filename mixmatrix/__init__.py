@@ -1,0 +1,74 @@
+"""Compare replacements for attention across domains, on equal terms.
+
+Only the names in `__all__` are promised. Each is imported on first use, so that a mixer needs torch and nothing
+heavier.
+"""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mixmatrix.api import run
+    from mixmatrix.errors import Unsupported, UsageError
+    from mixmatrix.mixers.base import Capabilities, Mixer
+    from mixmatrix.mixers.layout import Layout
+    from mixmatrix.mixers.site import Site
+    from mixmatrix.registry.catalog import list_mixers, register_mixer, register_task
+    from mixmatrix.registry.pairing import create_mixer
+    from mixmatrix.registry.slots import Slot
+    from mixmatrix.tasks.base import Task
+    from mixmatrix.tasks.data import DataInfo, TaskData
+    from mixmatrix.tasks.settings import Section, TaskSettings
+
+__version__ = "0.1.0"
+__all__ = [
+    "Capabilities",
+    "DataInfo",
+    "Layout",
+    "Mixer",
+    "Section",
+    "Site",
+    "Slot",
+    "Task",
+    "TaskData",
+    "TaskSettings",
+    "Unsupported",
+    "UsageError",
+    "create_mixer",
+    "list_mixers",
+    "register_mixer",
+    "register_task",
+    "run",
+]
+
+_EXPORTS = {
+    "api": ["run"],
+    "errors": ["Unsupported", "UsageError"],
+    "mixers.base": ["Capabilities", "Mixer"],
+    "mixers.layout": ["Layout"],
+    "mixers.site": ["Site"],
+    "registry.catalog": ["list_mixers", "register_mixer", "register_task"],
+    "registry.pairing": ["create_mixer"],
+    "registry.slots": ["Slot"],
+    "tasks.base": ["Task"],
+    "tasks.data": ["DataInfo", "TaskData"],
+    "tasks.settings": ["Section", "TaskSettings"],
+}
+
+# MLflow and the Hugging Face libraries call home unless told otherwise before they are imported.
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("MLFLOW_MODEL_CATALOG_URI", "")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

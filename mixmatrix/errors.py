@@ -1,0 +1,26 @@
+"""The errors that a user can act on, and the wording they share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """Bad usage, configuration or data. The message names the cause and the remedy."""
+
+
+class Unsupported(ValueError):
+    """A mixer cannot do what a site or a layout asks of it."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """Word the refusal of a name, with its near match or else all the choices."""
+    choices = sorted(known)
+    if near := difflib.get_close_matches(str(name).lower(), choices, n=1):
+        return f"unknown {kind} {name!r}; did you mean {near[0]!r}?"
+    return f"unknown {kind} {name!r}; " + (f"choose from {', '.join(choices)}" if choices else "there are none")
+
+
+def one_line(error: BaseException) -> str:
+    """An exception's type and the first line of its message."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

@@ -1,0 +1,1 @@
+"""The mixer contract and the built-in mixers, one to a file. Needs torch alone."""

@@ -1,0 +1,127 @@
+"""The contract between a mixer and the model that holds it."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from mixmatrix.errors import Unsupported
+from mixmatrix.mixers.collector import Collector, open_collector
+from mixmatrix.mixers.layout import PLAIN, Layout
+from mixmatrix.mixers.site import Site
+
+State = Any  # a pytree of batch-first tensors, never changed in place
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a mixer does itself. What it lacks is bridged or refused, never ignored."""
+
+    causal: bool = False  # keeps to the past when `site.causal` is True
+    causal_only: bool = False  # keeps to the past at every site, as a recurrence does
+    block_causal: bool = False  # reads its own block and earlier ones when `site.causal` is "block"
+    cross: bool = False  # reads `layout.context` when `site.cross`
+    padding: bool = False  # honours `layout.keep` and `layout.context_keep`
+    pos: bool = False  # honours `layout.pos` and `layout.context_pos`
+    mask: bool = False  # honours `layout.mask`
+    grid: bool = False  # depends on `layout.grid`; other mixers read a grid row by row
+
+
+class Mixer(nn.Module):
+    """Maps tokens [B, N, D] to [B, N, D], output projection included. Norms and residuals belong to the model.
+
+    A subclass defines `__init__(site, ...)`, whose other arguments are its options, `forward(x, layout)`, and
+    optionally `step`. It sets `capabilities` on the class, or in `__init__` if they depend on the options. Both
+    methods are always handed a `Layout`, already checked against the tokens, the site and the capabilities.
+    """
+
+    capabilities = Capabilities()
+
+    def __init__(self, site: Site) -> None:
+        super().__init__()
+        self.site = site
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name, checked in (("forward", _checked_forward), ("step", _checked_step)):
+            if name in vars(cls):
+                setattr(cls, name, checked(vars(cls)[name]))
+
+    def step(self, x: Tensor, state: State = None, layout: Layout = PLAIN) -> tuple[Tensor, State]:
+        """Mix further tokens of a causal stream, and return them with the new state. `layout` describes `x` alone.
+
+        At a block-causal site `x` starts a new block, and is a single block unless `layout.block` is given.
+        """
+        raise Unsupported(f"{type(self).__name__} has no streaming form; create_mixer gives it one")
+
+    @property
+    def streams(self) -> bool:
+        return type(self).step is not Mixer.step
+
+    @property
+    def collector(self) -> Collector | None:
+        """Takes loss terms and statistics during a training step, and is None otherwise."""
+        return open_collector()
+
+    def no_weight_decay(self) -> set[str]:
+        """Names of parameters to spare from weight decay. Those of fewer than two dimensions always are."""
+        return set()
+
+
+def _check_call(mixer: Mixer, x: Tensor, layout: Layout) -> None:
+    site, can, name = mixer.site, mixer.capabilities, type(mixer).__name__
+    if x.ndim != 3 or x.shape[2] != site.dim:
+        raise ValueError(f"expected tokens of shape [B, N, {site.dim}], not {list(x.shape)}")
+    if layout is not PLAIN:
+        layout.check_shapes(x)
+
+    if not can.padding and (layout.keep is not None or layout.context_keep is not None):
+        raise Unsupported(f"{name} cannot honour Layout.keep; create_mixer bridges that")
+    if not can.pos and (layout.pos is not None or layout.context_pos is not None):
+        raise Unsupported("this mixer cannot honour Layout.pos; with adapt=True it is added to the input")
+    if not can.mask and layout.mask is not None:
+        raise Unsupported("this mixer cannot honour Layout.mask")
+    if site.cross != (layout.context is not None):
+        raise Unsupported("Layout.context must be given if, and only if, the mixer was built with cross=True")
+    if layout.block is not None and site.causal != "block":
+        raise Unsupported("Layout.block needs a mixer built with causal='block'")
+    if can.grid and len(layout.grid or (x.shape[1],)) != site.grid_dims:
+        raise Unsupported(f"this mixer was built with grid_dims={site.grid_dims}, but Layout.grid is {layout.grid}")
+
+
+def _check_result(x: Tensor, y: object) -> None:
+    if not isinstance(y, Tensor) or y.shape != x.shape:
+        found = list(y.shape) if isinstance(y, Tensor) else f"a {type(y).__name__}"
+        raise ValueError(f"a mixer must return a tensor shaped like its input, {list(x.shape)}, not {found}")
+
+
+def _checked_forward(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(forward)
+    def checked(self: Mixer, x: Tensor, layout: Layout | None = None) -> Tensor:
+        layout = PLAIN if layout is None else layout
+        _check_call(self, x, layout)
+        if self.site.causal == "block" and layout.block is None:
+            raise ValueError("a block-causal mixer needs Layout.block, the number of tokens in a block")
+        y = forward(self, x, layout)
+        _check_result(x, y)
+        return y
+
+    return checked
+
+
+def _checked_step(step: Callable[..., tuple[Tensor, State]]) -> Callable[..., tuple[Tensor, State]]:
+    @functools.wraps(step)
+    def checked(self: Mixer, x: Tensor, state: State = None, layout: Layout | None = None) -> tuple[Tensor, State]:
+        layout = PLAIN if layout is None else layout
+        if not self.site.causal:
+            raise Unsupported("step needs a mixer built with causal=True or causal='block'")
+        if layout.mask is not None:
+            raise Unsupported("step cannot honour Layout.mask")
+        _check_call(self, x, layout)
+        y, state = step(self, x, state, layout)
+        _check_result(x, y)
+        return y, state
+
+    return checked

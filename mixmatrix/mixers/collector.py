@@ -1,0 +1,44 @@
+"""How a mixer hands loss terms and statistics to a task. Kept on the module, they would break `deepcopy`."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+
+class Collector:
+    """What the mixers reported during one forward pass, by name, one value for each call."""
+
+    def __init__(self) -> None:
+        self.losses: dict[str, list[Tensor]] = defaultdict(list)
+        self.statistics: dict[str, list[Tensor]] = defaultdict(list)
+
+    def add_loss(self, name: str, value: Tensor) -> None:
+        """Add a scalar, already weighted, to the training loss. Terms of one name are averaged over the layers."""
+        self.losses[name].append(value)
+
+    def add_statistic(self, name: str, value: Tensor) -> None:
+        """Log a scalar as `train/NAME`, averaged over the layers."""
+        self.statistics[name].append(value.detach())
+
+
+def layer_means(reported: dict[str, list[Tensor]]) -> dict[str, Tensor]:
+    return {name: torch.stack(values).mean() for name, values in reported.items()}
+
+
+_open: list[Collector] = []
+
+
+def open_collector() -> Collector | None:
+    return _open[-1] if _open else None
+
+
+@contextmanager
+def collecting() -> Iterator[Collector]:
+    _open.append(Collector())
+    try:
+        yield _open[-1]
+    finally:
+        _open.pop()

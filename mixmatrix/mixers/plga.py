@@ -1,0 +1,118 @@
+"""PLGA, Power Law Graph Attention (Gokden, arXiv 2608.10288).
+
+    Gram = sum_t q_t q_t^T                                     for each head, over rotated queries
+    G_LM = power-law operator(Gram)                            see power_law.py
+    o_t  = sum_j softmax_j(q_t^T G_LM k_j / sqrt(d)) v_j
+
+The authors sum the Gram over the whole input even under a causal mask, so every token reads the future and the
+padding. Here padding is left out, and the causal forms are ours: a query's Gram ends with the first token of its
+chunk or, at a block-causal site, with the last token of its block.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mixmatrix.errors import UsageError
+from mixmatrix.mixers.attention import Attention, KeyValueCache
+from mixmatrix.mixers.base import State
+from mixmatrix.mixers.layout import PLAIN, Layout
+from mixmatrix.mixers.power_law import PowerLawOperator, dag_loss, xavier
+from mixmatrix.mixers.site import Site
+from mixmatrix.mixers.tokens import drop_padding, positions, real_tokens, take, wide
+
+
+class Grams(NamedTuple):
+    running: Tensor  # [B, H, d, d], of every real token so far
+    current: Tensor  # [B, H, d, d], the one that the unfinished chunk uses
+    count: Tensor  # [B], real tokens so far
+
+
+class PLGA(Attention):
+    """Attention with a learned, input-dependent bilinear form between queries and keys. Quadratic in length.
+
+    Args:
+        chunk: at a causal site, the tokens that share one G_LM; 1 gives each its exact prefix, at great cost.
+        residuals: residual layers of the metric learner.
+        units: gated units in each.
+        hidden: their width; 8/3 of the head's by default.
+        rotary: turn queries and keys by their position.
+        dag_weight: of the DAG regulariser on each of A_LM, A_P and G_LM; the authors' sample script has 0.05.
+        mask_scores_only: accept `Layout.mask`, although it hides tokens from the scores and not from the Gram.
+    """
+
+    version = 1
+
+    def __init__(
+        self,
+        site: Site,
+        chunk: int = 64,
+        residuals: int = 8,
+        units: int = 2,
+        hidden: int | None = None,
+        rotary: bool = True,
+        dag_weight: float = 0.0,
+        mask_scores_only: bool = False,
+    ) -> None:
+        super().__init__(site, rotary)
+        hidden = 8 * self.head_dim // 3 if hidden is None else hidden
+        if min(chunk, units, hidden) < 1 or min(residuals, dag_weight) < 0:
+            raise UsageError("chunk, units and hidden must be at least 1, and residuals and dag_weight at least 0")
+        self.chunk, self.dag_weight = chunk, dag_weight
+        self.capabilities = replace(self.capabilities, mask=mask_scores_only)
+        self.operator = PowerLawOperator(site.heads, self.head_dim, residuals, units, hidden)
+        for projection in (self.query, self.key, self.value, self.out):
+            xavier(projection)
+
+    def forward(self, x: Tensor, layout: Layout = PLAIN) -> Tensor:
+        q, k, v = self.project(x, layout)
+        return self.attend(self.deform(q, x, layout, None)[0], k, v, x, layout)
+
+    def step(self, x: Tensor, state: State = None, layout: Layout = PLAIN) -> tuple[Tensor, State]:
+        cache: KeyValueCache | None
+        cache, grams = state or (None, None)
+        q, k, v = self.project(x, layout, cache)
+        q, grams = self.deform(q, x, layout, grams)
+        y, cache = self.attend_cached(q, k, v, x, layout, cache)
+        return y, (cache, grams)
+
+    def deform(self, q: Tensor, x: Tensor, layout: Layout, past: Grams | None) -> tuple[Tensor, Grams]:
+        """q_t^T G_LM for queries [B, H, N, d]. Without causality all tokens form one chunk."""
+        B, H, N, d = q.shape
+        causal = self.site.causal is True
+        size = self.chunk if causal else layout.block or N
+        new = real_tokens(x, layout.keep).sum(1)
+
+        # Lay the real queries out chunk by chunk, [B, chunks, H, size, d], leaving free the places of earlier steps.
+        resumed = causal and past is not None
+        first = past.count % size if causal and past is not None else torch.zeros_like(new)
+        chunks = -(-(N + resumed * (size - 1)) // size)
+        place = positions(x, layout.keep, first)
+        rows = drop_padding(wide(q).transpose(1, 2).flatten(2), layout.keep)
+        laid_out = rows.new_zeros(B, chunks * size, H * d).scatter_add(1, place[..., None].expand_as(rows), rows)
+        laid_out = laid_out.view(B, chunks, size, H, d).transpose(2, 3)
+
+        with torch.autocast(q.device.type, enabled=False):
+            own = laid_out.mT @ laid_out  # [B, chunks, H, d, d]
+            start = torch.zeros_like(own[:, 0]) if past is None else past.running
+            sums = torch.cat([start[:, None], own], dim=1).cumsum(1)
+            opening = laid_out[..., :1, :]
+            gram = sums[:, :-1] + opening.mT @ opening if causal else sums[:, 1:]
+            if causal and past is not None:
+                unfinished = torch.where(first.view(B, 1, 1, 1) > 0, past.current, gram[:, 0])
+                gram = torch.cat([unfinished[:, None], gram[:, 1:]], dim=1)
+            deduced = self.operator(gram)
+            deformed = (laid_out @ deduced.G_LM).transpose(2, 3).reshape(B, chunks * size, H * d)
+
+        last = (first + new - 1).clamp(min=0) // size  # the last chunk that holds a real token
+        if self.dag_weight and self.collector is not None:
+            in_use = torch.arange(chunks, device=q.device) <= last[:, None]
+            dag = sum(dag_loss(T[in_use]).mean() for T in (deduced.A_LM, deduced.A_P, deduced.G_LM))
+            self.collector.add_loss("dag", self.dag_weight * torch.as_tensor(dag))
+        state = Grams(sums[:, -1].clone(), gram[torch.arange(B), last], new if past is None else past.count + new)
+        return take(deformed, place).view(B, N, H, d).transpose(1, 2).to(q.dtype), state
+
+    def no_weight_decay(self) -> set[str]:
+        return {"operator.b_A", "operator.b_a"}  # biases, although matrices

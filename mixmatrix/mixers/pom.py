@@ -1,0 +1,131 @@
+"""PoM, the Polynomial Mixer (Picard et al., arXiv 2604.06129), as in the authors' released code.
+
+    u   = clamp(leaky_relu(L_h(C)), -0.1, 6)
+    f   = sum_p alpha_p * u^p                     p = 1 .. degree
+    H_t = mean of f_j                             over the tokens j that t may read
+    Y_t = L_o(hardsigmoid(L_s(X_t)) * H_t)
+
+Two departures: the causal forms use prefix sums where the authors build an N x N mask, and the stream counts tokens
+where theirs counts calls.
+"""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mixmatrix.errors import UsageError
+from mixmatrix.mixers.base import Capabilities, Mixer, State
+from mixmatrix.mixers.layout import PLAIN, Layout
+from mixmatrix.mixers.means import running_mean, token_mean
+from mixmatrix.mixers.rotary import frequencies, rotate_halves
+from mixmatrix.mixers.site import Site
+from mixmatrix.mixers.tokens import drop_padding, positions, real_tokens, sources, wide
+
+
+class PoM(Mixer):
+    """Polynomial Mixer: averages polynomial features into one state, which each token gates. Linear in length.
+
+    Args:
+        degree: of the polynomial.
+        expand: the state's width, as a multiple of the model's.
+        gate_heads: gates that the state's channels share; 1 gives every channel its own.
+        groups: independent slices of the feature projection.
+        out_bias: a bias on the output, and on a grouped feature projection.
+        rotary: turn features and gates by their position, or by row and column on an image.
+    """
+
+    version = 1
+    capabilities = Capabilities(causal=True, block_causal=True, cross=True, padding=True, mask=True)
+
+    def __init__(
+        self,
+        site: Site,
+        degree: int = 2,
+        expand: int = 2,
+        gate_heads: int = 1,
+        groups: int = 1,
+        out_bias: bool = False,
+        rotary: bool = False,
+    ) -> None:
+        super().__init__(site)
+        if min(degree, expand, gate_heads, groups) < 1:
+            raise UsageError("degree, expand, gate_heads and groups must each be at least 1")
+        self.width = expand * site.dim
+        gates = self.width if gate_heads == 1 else gate_heads
+        if self.width % gates or site.dim % groups:
+            raise UsageError(f"gate_heads must divide the state's width, {self.width}, and groups dim={site.dim}")
+
+        on_image = site.grid_dims == 2 and not site.causal and not site.cross
+        self.rotary_axes = (2 if on_image else 1) if rotary else 0
+        self.capabilities = replace(self.capabilities, grid=self.rotary_axes == 2)
+        if rotary and gates % (2 * self.rotary_axes):
+            raise UsageError(f"rotary needs a number of gates that {2 * self.rotary_axes} divides, not {gates}")
+
+        self.feature = nn.Linear(site.dim, self.width, bias=False) if groups == 1 else (
+            GroupedLinear(site.dim, self.width, groups, bias=out_bias)
+        )
+        self.alpha = nn.Parameter(torch.randn(self.width, degree).clamp(-0.001, 0.001))
+        self.select = nn.Linear(site.dim, gates)
+        self.out = nn.Linear(self.width, site.dim, bias=out_bias)
+        if groups == 1:
+            nn.init.zeros_(self.select.bias)
+
+    def forward(self, x: Tensor, layout: Layout = PLAIN) -> Tensor:
+        f = self.features(x, layout)
+        return self.read(token_mean(f, x, layout, self.site.causal), x, layout)
+
+    def step(self, x: Tensor, state: State = None, layout: Layout = PLAIN) -> tuple[Tensor, State]:
+        seen = None if state is None else state.count
+        mean, state = running_mean(self.features(x, layout, seen), layout, self.site.causal, state)
+        return self.read(mean, x, layout, seen), state
+
+    def features(self, x: Tensor, layout: Layout, seen: Tensor | None = None) -> Tensor:
+        """f [B, M, F], in float32 or wider."""
+        context, keep = sources(x, layout)
+        u = wide(F.leaky_relu(self.feature(context), 0.01).clamp(-0.1, 6))
+        *lower, highest = self.alpha.T.contiguous()
+        f = highest * u
+        for alpha in reversed(lower):  # Horner's rule
+            f = (f + alpha) * u
+        return self.turn(f, keep, layout, seen)
+
+    def read(self, mean: Tensor, x: Tensor, layout: Layout, seen: Tensor | None = None) -> Tensor:
+        s = self.turn(F.hardsigmoid(self.select(drop_padding(x, layout.keep))), layout.keep, layout, seen)
+        gated = s[..., None] * mean.unflatten(-1, (s.shape[-1], -1))  # [B, N, gates, F / gates]
+        return self.out(gated.flatten(2).to(x.dtype))
+
+    def turn(self, values: Tensor, keep: Tensor | None, layout: Layout, seen: Tensor | None) -> Tensor:
+        """Rotate features or gates [B, N, channels]. Shared gates use a regular subset of the frequencies."""
+        if not self.rotary_axes:
+            return values
+        pairs = values.shape[-1] // (2 * self.rotary_axes)
+        sharing = self.width // values.shape[-1]
+        stride = sharing if self.rotary_axes == 2 or sharing == 1 else sharing // 2
+        theta = frequencies(self.width // (2 * self.rotary_axes), values)[::stride][:pairs]
+        axes = [positions(values, keep, seen)] if self.rotary_axes == 1 else _rows_and_columns(values, layout)
+        parts = values.chunk(len(axes), dim=-1)
+        return torch.cat([rotate_halves(part, at[..., None] * theta) for part, at in zip(parts, axes, strict=True)], -1)
+
+    def no_weight_decay(self) -> set[str]:
+        return {"alpha"}  # per-channel gains
+
+
+class GroupedLinear(nn.Conv1d):
+    """A linear layer on [B, N, D] whose output slice i reads only input slice i."""
+
+    def __init__(self, dim: int, width: int, groups: int, bias: bool) -> None:
+        super().__init__(dim, width, kernel_size=1, groups=groups, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.mT).mT
+
+
+def _rows_and_columns(x: Tensor, layout: Layout) -> list[Tensor]:
+    """Each token's row and column [B, N], counting those that hold a real token. Prefix tokens stand at zero."""
+    assert layout.grid is not None
+    real = real_tokens(x, layout.keep)[:, layout.prefix :].unflatten(1, layout.grid)
+    row = real.any(2, keepdim=True).cumsum(1) - 1
+    column = real.any(1, keepdim=True).cumsum(2) - 1
+    return [F.pad(at.expand_as(real).flatten(1), (layout.prefix, 0)) for at in (row, column)]

@@ -1,0 +1,59 @@
+"""Bookkeeping that mixers share: padding, positions, and who may read whom."""
+
+import torch
+from torch import Tensor
+
+from mixmatrix.mixers.layout import Layout
+from mixmatrix.mixers.site import Causality
+
+
+def wide(x: Tensor) -> Tensor:
+    """`x` in float32 or wider. Sums over tokens and long products do not fit in half precision."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def drop_padding(x: Tensor, keep: Tensor | None) -> Tensor:
+    """Zero the padded tokens of x [B, N, D]. Multiplying by the mask would let a NaN through."""
+    return x if keep is None else torch.where(keep[..., None], x, 0)
+
+
+def real_tokens(x: Tensor, keep: Tensor | None) -> Tensor:
+    """`keep`, or all True in its absence: bool [B, N]."""
+    return x.new_ones(x.shape[:2], dtype=torch.bool) if keep is None else keep
+
+
+def positions(x: Tensor, keep: Tensor | None, seen: Tensor | None = None) -> Tensor:
+    """Each token's position [B or 1, N], counting real tokens only, after the `seen` [B] of earlier steps."""
+    here = torch.arange(x.shape[1], device=x.device)[None] if keep is None else (keep.cumsum(1) - 1).clamp(min=0)
+    return here if seen is None else here + seen[:, None]
+
+
+def sources(x: Tensor, layout: Layout) -> tuple[Tensor, Tensor | None]:
+    """The tokens that are read, with their padding zeroed, and their `keep`: the context if any, else `x`."""
+    tokens, keep = (x, layout.keep) if layout.context is None else (layout.context, layout.context_keep)
+    return drop_padding(tokens, keep), keep
+
+
+def last_readable(x: Tensor, layout: Layout, causal: Causality) -> Tensor:
+    """The index [B or 1, N] of the last token that each may read: itself, or the end of its block."""
+    if causal is True:
+        return positions(x, None)
+    block_of = positions(x, layout.keep) // (layout.block or x.shape[1])
+    return torch.searchsorted(block_of, block_of, right=True) - 1
+
+
+def readable(x: Tensor, layout: Layout, causal: Causality) -> Tensor | None:
+    """Padding, mask and causality as one bool [B or 1, N or 1, M], or None if every token reads all."""
+    keep = layout.keep if layout.context is None else layout.context_keep
+    allowed = layout.mask
+    if keep is not None:
+        allowed = keep[:, None] if allowed is None else allowed & keep[:, None]
+    if causal:
+        in_order = positions(x, None)[:, None] <= last_readable(x, layout, causal)[..., None]
+        allowed = in_order if allowed is None else allowed & in_order
+    return allowed
+
+
+def take(x: Tensor, index: Tensor) -> Tensor:
+    """The tokens of x [B, N, D] at index [B or 1, M]."""
+    return x.gather(1, index[..., None].expand(x.shape[0], -1, x.shape[2]))

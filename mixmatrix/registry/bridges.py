@@ -1,0 +1,223 @@
+"""Wrappers that supply what a mixer lacks, in one way for every mixer.
+
+An exact bridge changes no value. An adapted one makes a different model, and is marked wherever it is used.
+"""
+
+import math
+from collections.abc import Collection
+from dataclasses import replace
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from mixmatrix.errors import Unsupported
+from mixmatrix.mixers.base import Capabilities, Mixer, State
+from mixmatrix.mixers.layout import PLAIN, Layout
+from mixmatrix.mixers.site import Site
+from mixmatrix.mixers.tokens import real_tokens
+
+
+class PlainModule(Mixer):
+    """A module with `forward(x)` as a mixer."""
+
+    def __init__(self, site: Site, module: nn.Module, capabilities: Capabilities) -> None:
+        super().__init__(site)
+        self.module = module
+        self.capabilities = capabilities
+
+    def forward(self, x: Tensor, layout: Layout = PLAIN) -> Tensor:
+        return self.module(x)
+
+
+class Bridge(Mixer):
+    """Passes each call to `inner`, through `translate`."""
+
+    note: ClassVar[str]
+    exact: ClassVar[bool]
+
+    def __init__(self, site: Site, inner: Mixer, **gained: bool) -> None:
+        super().__init__(site)
+        self.inner = inner
+        self.capabilities = replace(inner.capabilities, **gained)
+
+    def serves(self, uses: Collection[str]) -> bool:
+        """Whether a site with these uses goes through the bridge, and not straight past it."""
+        return True
+
+    def translate(self, x: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
+        return x, layout
+
+    def forward(self, x: Tensor, layout: Layout = PLAIN) -> Tensor:
+        return self.inner(*self.translate(x, layout))
+
+    def step(self, x: Tensor, state: State = None, layout: Layout = PLAIN) -> tuple[Tensor, State]:
+        x, layout = self.translate(x, layout)
+        return self.inner.step(x, state, layout)
+
+    @property
+    def streams(self) -> bool:
+        return self.inner.streams
+
+
+class RealTokensAlone(Bridge):
+    """Runs the real tokens without their padding: rows of equal length together, and grids cropped."""
+
+    note, exact = "padding removed", True
+
+    def __init__(self, inner: Mixer) -> None:
+        super().__init__(inner.site, inner, padding=True)
+
+    def serves(self, uses: Collection[str]) -> bool:
+        return "keep" in uses
+
+    def forward(self, x: Tensor, layout: Layout = PLAIN) -> Tensor:
+        if layout.keep is None and layout.context_keep is None:
+            return self.inner(x, layout)
+        keep = real_tokens(x, layout.keep)
+        read = keep if layout.context is None else real_tokens(layout.context, layout.context_keep)
+        sizes = [keep.sum(1), read.sum(1), keep[:, : layout.prefix].sum(1), *_extents(keep, layout)]
+        shapes, shape_of_row = torch.stack(sizes, dim=1).unique(dim=0, return_inverse=True)
+
+        y = torch.zeros_like(x)
+        for index, (length, read_length, prefix, *grid) in enumerate(shapes.tolist()):
+            if length == 0 or read_length == 0:
+                continue
+            rows = shape_of_row == index
+            is_box = bool(grid) and prefix + math.prod(grid) == length
+            if grid and not is_box and self.capabilities.grid:
+                raise Unsupported("this mixer takes no padding, so the real tokens of a grid must form a box")
+            alone = Layout(
+                grid=tuple(grid) if is_box else None,
+                prefix=prefix,
+                block=layout.block,
+                pos=_select(layout.pos, rows, keep),
+                context=_select(layout.context, rows, read),
+                context_pos=_select(layout.context_pos, rows, read),
+                mask=_select_mask(layout.mask, rows, keep, read),
+            )
+            y[keep & rows[:, None]] = self.inner(_select(x, rows, keep), alone).flatten(0, 1).to(y.dtype)
+        return y
+
+
+def _extents(keep: Tensor, layout: Layout) -> list[Tensor]:
+    """For each axis of the grid, how many of its slices [B] hold a real token."""
+    if layout.grid is None:
+        return []
+    real = keep[:, layout.prefix :].unflatten(1, layout.grid)
+    return [real.movedim(axis, 1)[..., None].flatten(2).any(2).sum(1) for axis in range(1, real.ndim)]
+
+
+def _select(tokens: Tensor | None, rows: Tensor, keep: Tensor) -> Tensor | None:
+    if tokens is None:
+        return None
+    chosen = tokens.expand(len(rows), -1, -1)[rows]
+    return chosen[keep[rows]].unflatten(0, (len(chosen), -1))
+
+
+def _select_mask(mask: Tensor | None, rows: Tensor, keep: Tensor, read: Tensor) -> Tensor | None:
+    if mask is None:
+        return None
+    chosen = mask.expand(len(rows), -1, -1)[rows]
+    real = keep[rows][:, :, None] & read[rows][:, None, :]
+    return chosen[real].view(len(chosen), int(keep[rows][0].sum()), -1)
+
+
+class Past(NamedTuple):
+    x: Tensor  # [B, M, D]
+    keep: Tensor  # [B, M]
+    pos: Tensor  # [B, M, D], or [B, M, 0] for a mixer that takes none
+    prefix: Tensor  # [B]
+
+
+class Recomputed(Bridge):
+    """Streams by keeping every token and running the whole sequence again.
+
+    A mixer with a `step` of its own but no padding comes here only for a stream that starts with `keep`.
+    """
+
+    note, exact = "streamed by recomputing", True
+
+    def __init__(self, inner: Mixer) -> None:
+        super().__init__(inner.site, inner)
+
+    def serves(self, uses: Collection[str]) -> bool:
+        return "step" in uses and ("keep" in uses or not self.inner.streams)
+
+    def step(self, x: Tensor, state: State = None, layout: Layout = PLAIN) -> tuple[Tensor, State]:
+        if self.inner.streams and not isinstance(state, Past):
+            if layout.keep is None:
+                return self.inner.step(x, state, layout)
+            if state is not None:
+                raise Unsupported("this mixer streams padding only if Layout.keep is given from the first step")
+
+        B, N, _ = x.shape
+        pos = torch.zeros_like(x) if layout.pos is None else layout.pos.expand_as(x)
+        seen = Past(
+            x,
+            real_tokens(x, layout.keep),
+            pos if self.capabilities.pos else pos[..., :0],
+            x.new_full((B,), layout.prefix, dtype=torch.long),
+        )
+        if state is not None:
+            x, keep, pos = (torch.cat(pair, dim=1) for pair in zip(state[:3], seen[:3], strict=True))
+            seen = Past(x, keep, pos, state.prefix + layout.prefix)
+
+        block = (layout.block or N) if self.site.causal == "block" else None
+        if block and state is not None and (state.keep.sum(1) % block).any():
+            raise Unsupported("streaming by recomputing needs blocks of one size")
+        prefix = int(seen.prefix[0])
+        frame = None if layout.grid is None else layout.grid[1:]
+        whole = Layout(
+            keep=None if seen.keep.all() else seen.keep,
+            grid=None if frame is None else ((x.shape[1] - prefix) // math.prod(frame), *frame),
+            prefix=prefix,
+            block=block,
+            pos=seen.pos if self.capabilities.pos else None,
+        )
+        return self.inner(x, whole)[:, -N:], seen
+
+    @property
+    def streams(self) -> bool:
+        return True
+
+
+class PositionsAdded(Bridge):
+    """Adds `pos` to the input of a mixer that has no queries and keys to add it to."""
+
+    note, exact = "positions added to the input", False
+
+    def __init__(self, inner: Mixer) -> None:
+        super().__init__(inner.site, inner, pos=True)
+
+    def translate(self, x: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
+        context = layout.context
+        if context is not None and layout.context_pos is not None:
+            context = context + layout.context_pos
+        return x if layout.pos is None else x + layout.pos, replace(layout, pos=None, context=context, context_pos=None)
+
+
+class BothWays(Bridge):
+    """Averages a causal mixer over the sequence and its reverse. The two share weights, so the size is unchanged."""
+
+    note, exact = "causal mixer run both ways", False
+
+    def __init__(self, site: Site, inner: Mixer) -> None:
+        super().__init__(site, inner, causal_only=False, mask=False, grid=False)
+
+    def forward(self, x: Tensor, layout: Layout = PLAIN) -> Tensor:
+        keep, pos = layout.keep, layout.pos
+        reverse = Layout(keep=None if keep is None else keep.flip(1), pos=None if pos is None else pos.flip(1))
+        return (self.inner(x, Layout(keep=keep, pos=pos)) + self.inner(x.flip(1), reverse).flip(1)) / 2
+
+
+class CausalInBlocks(Bridge):
+    """A causal mixer at a block-causal site: safe, but a token does not see the rest of its block."""
+
+    note, exact = "causal mixer at a block-causal site", False
+
+    def __init__(self, site: Site, inner: Mixer) -> None:
+        super().__init__(site, inner, block_causal=True, grid=False)
+
+    def translate(self, x: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
+        return x, replace(layout, block=None, grid=None)

@@ -1,0 +1,116 @@
+"""Names to mixers and tasks. Listing imports nothing, so a broken plugin troubles only those who ask for it."""
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.metadata import EntryPoint, entry_points
+from typing import TypeVar
+
+from mixmatrix.errors import UsageError, one_line, unknown
+from mixmatrix.registry import builtin
+
+Class = TypeVar("Class", bound=type)
+
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
+
+
+@dataclass(frozen=True)
+class Plugin:
+    name: str
+    cls: type
+    built_in: bool
+    reads_ahead: bool = True
+
+
+class Catalog:
+    """The plugins of one kind: built in, installed as entry points, or registered by decorator."""
+
+    def __init__(self, kind: str, built_in: dict[str, str]) -> None:
+        self.kind = kind
+        self.built_in = built_in
+        self.loaded: dict[str, Plugin] = {}
+
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self._entry_points, *self.loaded]))
+
+    def require(self, name: str) -> None:
+        if name not in self.names():
+            raise UsageError(f"{unknown(self.kind, name, self.names())} (load your own with --plugin FILE)")
+
+    def get(self, name: str) -> Plugin:
+        if name not in self.loaded:
+            self.require(name)
+            self._load(self._entry_points[name])
+        return self.loaded[name]
+
+    def add(self, name: str, cls: type, reads_ahead: bool = True) -> None:
+        if not isinstance(cls, type):
+            raise UsageError(f"a {self.kind} must be a class, and {cls!r} is not")
+        own = self.built_in.get(name, "").partition(":")[0] == cls.__module__
+        if name in self.built_in and not own:
+            raise UsageError(f"the {self.kind} name {name!r} belongs to a built-in; choose another")
+        # The same module may register a name again: a notebook cell run twice, or a file loaded twice.
+        if name in self.loaded and (owner := self.loaded[name].cls.__module__) != cls.__module__:
+            raise UsageError(f"the {self.kind} name {name!r} is taken by the module {owner}; choose another")
+        self.loaded[name] = Plugin(name, cls, own, reads_ahead)
+
+    @functools.cached_property
+    def _entry_points(self) -> dict[str, EntryPoint]:
+        group = f"mixmatrix.{self.kind}s"
+        own = {name: EntryPoint(name, target, group) for name, target in self.built_in.items()}
+        return own | {point.name: point for point in entry_points(group=group) if point.name not in own}
+
+    def _load(self, point: EntryPoint) -> None:
+        """An entry point names a class, or a module whose decorator registers one."""
+        try:
+            target = point.load()
+        except (Exception, SystemExit) as error:
+            cause = f"the {self.kind} {point.name!r} failed to load from {point.value}: {one_line(error)}"
+            raise UsageError(f"{cause}; repair or uninstall its package") from error
+        if point.name not in self.loaded:
+            if not isinstance(target, type):
+                raise UsageError(f"the entry point {point.value} registers no {self.kind} named {point.name!r}")
+            self.add(point.name, target)
+
+
+MIXERS = Catalog("mixer", builtin.MIXERS)
+TASKS = Catalog("task", builtin.TASKS)
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise UsageError('the decorator needs a name, as in @register_mixer("mine")')
+    if not _NAME.fullmatch(name) or name == "all":
+        raise UsageError(
+            f"{name!r} cannot be a name: use up to 64 letters, digits, '_' and '-', starting with a letter, "
+            "and not 'all'"
+        )
+
+
+def register_mixer(name: str, *, reads_ahead: bool = True) -> Callable[[Class], Class]:
+    """Register a `Mixer`, or a plain module with `__init__(dim, ...)` and `forward(x)`, under `name`.
+
+    Pass `reads_ahead=False` for a module that is always causal.
+    """
+    return _decorator(MIXERS, name, reads_ahead)
+
+
+def register_task(name: str) -> Callable[[Class], Class]:
+    """Register a `Task` under `name`."""
+    return _decorator(TASKS, name)
+
+
+def list_mixers() -> list[str]:
+    """The names that `create_mixer` accepts."""
+    return MIXERS.names()
+
+
+def _decorator(catalog: Catalog, name: str, reads_ahead: bool = True) -> Callable[[Class], Class]:
+    check_name(name)
+
+    def register(cls: Class) -> Class:
+        catalog.add(name, cls, reads_ahead)
+        return cls
+
+    return register

@@ -1,0 +1,74 @@
+"""The places in a model where mixers go.
+
+A task builds and initialises its model with the slots empty, and they are filled afterwards. So the weights outside
+the mixers cannot depend on the mixer, and the task's initialisation cannot overwrite the mixer's own.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from mixmatrix.errors import UsageError, unknown
+from mixmatrix.mixers.base import Mixer, State
+from mixmatrix.mixers.layout import Layout
+from mixmatrix.mixers.site import Site
+from mixmatrix.registry.bridges import Bridge
+from mixmatrix.registry.catalog import Plugin
+from mixmatrix.registry.pairing import pair
+from mixmatrix.registry.seeding import reseed
+
+USES = ("keep", "pos", "mask", "prefix", "step")
+
+
+class Slot(nn.Module):
+    """Stands where a model has attention, and is called like a mixer.
+
+    `uses` says what the model will ask for, so that a mixer is bridged or refused before training: "keep", "pos"
+    and "mask" for those fields of `Layout`, "prefix" if the result is read from prefix tokens, and "step".
+    """
+
+    mixer: Mixer
+
+    def __init__(self, site: Site, uses: Collection[str] = ()) -> None:
+        super().__init__()
+        if strange := sorted(set(uses) - set(USES)):
+            raise UsageError(unknown("use of a slot", strange[0], USES))
+        self.site, self.uses = site, frozenset(uses)
+
+    def forward(self, x: Tensor, layout: Layout | None = None) -> Tensor:
+        return self.mixer(x, layout)
+
+    def step(self, x: Tensor, state: State = None, layout: Layout | None = None) -> tuple[Tensor, State]:
+        return self.mixer.step(x, state, Layout() if layout is None else layout)
+
+
+def slots_of(model: nn.Module) -> dict[str, Slot]:
+    return {path: module for path, module in model.named_modules() if isinstance(module, Slot)}
+
+
+def fill_slots(model: nn.Module, pattern: Sequence[tuple[Plugin, Mapping[str, Any]]], seed: int) -> None:
+    """Give each slot its mixer. The pattern of plugins and their options repeats over `site.layer`."""
+    slots = slots_of(model)
+    if not slots:
+        raise UsageError("the model has no Slot, so there is nowhere to put a mixer")
+    if len(pattern) > (layers := 1 + max(slot.site.layer for slot in slots.values())):
+        raise UsageError(
+            f"a pattern of {len(pattern)} mixers does not fit a model of {layers} layers, so part of it would go "
+            f"untested; shorten it, or add --set model.depth={len(pattern)}"
+        )
+    for path, slot in slots.items():
+        plugin, options = pattern[slot.site.layer % len(pattern)]
+        reseed(seed, "site", path)
+        slot.mixer = pair(plugin, options, slot.site, adapt=True, uses=slot.uses)
+
+
+def bridges_in_use(model: nn.Module, *, exact: bool) -> list[str]:
+    """The notes of the exact, or of the adapted, bridges that the model's calls go through."""
+    notes = {
+        module.note
+        for slot in slots_of(model).values()
+        for module in slot.modules()
+        if isinstance(module, Bridge) and module.exact == exact and module.serves(slot.uses)
+    }
+    return sorted(notes)

@@ -1,0 +1,140 @@
+"""A plugin's version, and a copy of it that a cell can run while its author goes on editing."""
+
+import ast
+import hashlib
+import importlib
+import shutil
+import site
+import sys
+import uuid
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import cloudpickle
+
+from mixmatrix.errors import UsageError, one_line
+from mixmatrix.registry.catalog import MIXERS, TASKS, Plugin
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Enough to get a plugin back in another process."""
+
+    kind: str
+    name: str
+    version: str
+    module: str = ""
+    folder: Path | None = None  # the copied source files
+    pickled: bytes | None = None  # a class that cannot be imported: one in a notebook, a script or a function
+
+    def load(self) -> Plugin:
+        if self.folder is not None and str(self.folder) not in sys.path:
+            sys.path.insert(0, str(self.folder))
+        if self.pickled is not None:
+            return cloudpickle.loads(self.pickled)
+        if self.module:
+            importlib.import_module(self.module)
+        return self.live()
+
+    def live(self) -> Plugin:
+        """The plugin as this process has it, which is the one that a debugger knows."""
+        return (MIXERS if self.kind == "mixer" else TASKS).get(self.name)
+
+
+def take_snapshot(kind: str, plugin: Plugin, scratch: Path) -> Snapshot:
+    """A built-in's version is a number that its tests pin. A plugin's is a hash of its code, formatting aside."""
+    if plugin.built_in:
+        return Snapshot(kind, plugin.name, str(vars(plugin.cls)["version"]))
+
+    module = plugin.cls.__module__
+    files = _source_files(module)
+    importable = bool(files) and module != "__main__" and "<locals>" not in plugin.cls.__qualname__
+    # Without a file that fixes its behaviour, a class gets a version that no earlier run can match.
+    snapshot = Snapshot(kind, plugin.name, f"unversioned-{uuid.uuid4().hex[:12]}", module)
+    if files:
+        folder = scratch / kind / plugin.name
+        for relative, path in files.items():
+            (folder / relative).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, folder / relative)
+        snapshot = replace(snapshot, folder=folder)
+        if importable:
+            return replace(snapshot, version=_hash(folder, plugin.cls.__qualname__))
+    try:
+        return replace(snapshot, pickled=cloudpickle.dumps(plugin))
+    except Exception as error:
+        raise UsageError(
+            f"the {kind} {plugin.name!r} cannot be sent to another process ({one_line(error)}); "
+            "move it to a file and load that as a plugin, or run with debug=True"
+        ) from error
+
+
+def _source_files(module: str) -> dict[Path, Path]:
+    """The module's file or whole package, and the neighbours that it imports, by their place in a snapshot."""
+    top = module.partition(".")[0]
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if file is None or not Path(file).is_file():
+        return {}
+    path = Path(file).resolve()
+    levels = module.count(".") + (path.name == "__init__.py")
+    home = path.parents[levels - 1] if levels else path
+    installed = any(home.parent == Path(folder).resolve() for folder in site.getsitepackages())
+
+    files: dict[Path, Path] = {}
+    waiting, seen = [(path.stem if top == "__main__" else top, home)], {home}
+    while waiting:
+        name, found = waiting.pop()
+        if found.is_dir():
+            members = {name / member.relative_to(found): member for member in _package_files(found)}
+        else:
+            members = {Path(f"{name}.py"): found}
+        files |= members
+        for imported in () if installed else {name for member in members.values() for name in _imports(member)}:
+            for neighbour in (home.parent / f"{imported}.py", home.parent / imported):
+                is_code = neighbour.is_file() if neighbour.suffix else any(neighbour.glob("*.py"))
+                if is_code and neighbour not in seen and _is_what_python_imports(imported, neighbour):
+                    seen.add(neighbour)
+                    waiting.append((imported, neighbour))
+    return files
+
+
+def _package_files(folder: Path) -> list[Path]:
+    return [
+        path
+        for path in folder.rglob("*")
+        if path.is_file() and not any(part.startswith((".", "__pycache__")) for part in path.relative_to(folder).parts)
+    ]
+
+
+def _is_what_python_imports(name: str, neighbour: Path) -> bool:
+    """False for a neighbour that merely shares the name of a library."""
+    loaded = sys.modules.get(name)
+    if name == "mixmatrix" or name in sys.stdlib_module_names:
+        return False
+    places = getattr(loaded, "__path__", None) or [getattr(loaded, "__file__", None) or neighbour]
+    return any(Path(place).resolve() == neighbour for place in places)
+
+
+def _imports(path: Path) -> set[str]:
+    tree = _parse(path)
+    names = set()
+    for node in ast.walk(tree) if tree else ():
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            names.add(node.module)
+    return {name.partition(".")[0] for name in names}
+
+
+def _parse(path: Path) -> ast.Module | None:
+    try:
+        return ast.parse(path.read_bytes()) if path.suffix == ".py" else None
+    except SyntaxError:  # a template, or a file that is being edited and is never imported
+        return None
+
+
+def _hash(folder: Path, class_name: str) -> str:
+    digests = []
+    for path in _package_files(folder):
+        tree = _parse(path)
+        digests.append(hashlib.sha256(ast.unparse(tree).encode() if tree else path.read_bytes()).hexdigest())
+    return hashlib.sha256(repr((class_name, sorted(digests))).encode()).hexdigest()[:12]
