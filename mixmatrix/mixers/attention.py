@@ -1,6 +1,6 @@
 """Softmax attention (Vaswani et al., arXiv 1706.03762) through PyTorch's fused kernel.
 
-    o_t = sum_j softmax_j(q_t . k_j / sqrt(d)) v_j        for each head, over the tokens j that t may read
+o_t = sum_j softmax_j(q_t . k_j / sqrt(d)) v_j        for each head, over the tokens j that t may read
 """
 
 from typing import NamedTuple
@@ -78,7 +78,7 @@ class Attention(Mixer):
     def attend_cached(
         self, q: Tensor, k: Tensor, v: Tensor, x: Tensor, layout: Layout, past: KeyValueCache | None
     ) -> tuple[Tensor, KeyValueCache]:
-        new = KeyValueCache(k, v, real_tokens(x, layout.keep))
+        new = KeyValueCache(k, v, real_tokens(x, layout.keep).clone())  # the caller may reuse its mask
         if past is None:
             return self.attend(q, k, v, x, layout), new
 

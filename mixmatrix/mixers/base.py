@@ -74,6 +74,10 @@ def _check_call(mixer: Mixer, x: Tensor, layout: Layout) -> None:
     site, can, name = mixer.site, mixer.capabilities, type(mixer).__name__
     if x.ndim != 3 or x.shape[2] != site.dim:
         raise ValueError(f"expected tokens of shape [B, N, {site.dim}], not {list(x.shape)}")
+    if x.shape[1] == 0:
+        raise ValueError("a mixer needs at least one token")
+    if not isinstance(layout, Layout):
+        raise ValueError(f"the layout must be a Layout, as in Layout(keep=mask), not a {type(layout).__name__}")
     if layout is not PLAIN:
         layout.check_shapes(x)
 
@@ -117,9 +121,9 @@ def _checked_step(step: Callable[..., tuple[Tensor, State]]) -> Callable[..., tu
         layout = PLAIN if layout is None else layout
         if not self.site.causal:
             raise Unsupported("step needs a mixer built with causal=True or causal='block'")
+        _check_call(self, x, layout)
         if layout.mask is not None:
             raise Unsupported("step cannot honour Layout.mask")
-        _check_call(self, x, layout)
         y, state = step(self, x, state, layout)
         _check_result(x, y)
         return y, state

@@ -14,7 +14,7 @@ class Layout:
     keep: Tensor | None = None  # bool [B, N]: the real tokens
     grid: tuple[int, ...] | None = None  # the shape, row by row, of the tokens after the prefix
     prefix: int = 0  # leading tokens that are off the grid, such as a class token
-    block: int | None = None  # real tokens in a block, at a block-causal site
+    block: int | None = None  # real tokens in a block, prefix tokens included, at a block-causal site
     pos: Tensor | None = None  # [B or 1, N, D]: added to queries and keys, not to values
     context: Tensor | None = None  # [B, M, D]: what the tokens read at a cross site
     context_keep: Tensor | None = None  # bool [B, M]
@@ -29,6 +29,8 @@ class Layout:
             if self.context.ndim != 3 or self.context.shape[::2] != (B, D):
                 raise ValueError(f"Layout.context must have shape [{B}, M, {D}], not {list(self.context.shape)}")
             M = self.context.shape[1]
+            if M == 0:
+                raise ValueError("Layout.context needs at least one token; Layout.context_keep can hide them all")
         elif self.context_keep is not None or self.context_pos is not None:
             raise ValueError("Layout.context_keep and Layout.context_pos need Layout.context")
 
@@ -43,7 +45,7 @@ class Layout:
 
         if not 0 <= self.prefix <= N:
             raise ValueError(f"Layout.prefix={self.prefix} does not fit {N} tokens")
-        if self.grid is not None and self.prefix + math.prod(self.grid) != N:
+        if self.grid is not None and (self.prefix + math.prod(self.grid) != N or any(size < 0 for size in self.grid)):
             raise ValueError(f"Layout.grid={self.grid} with prefix={self.prefix} does not describe {N} tokens")
         if self.block is not None and self.block < 1:
             raise ValueError(f"Layout.block must be at least 1, not {self.block}")

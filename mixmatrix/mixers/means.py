@@ -12,7 +12,7 @@ from mixmatrix.mixers.tokens import drop_padding, last_readable, readable, real_
 
 class RunningSum(NamedTuple):
     total: Tensor  # [B, F]
-    count: Tensor  # [B], real tokens so far
+    seen: Tensor  # [B], real tokens so far
 
 
 def token_mean(f: Tensor, x: Tensor, layout: Layout, causal: Causality) -> Tensor:
@@ -35,7 +35,7 @@ def running_mean(f: Tensor, layout: Layout, causal: Causality, past: RunningSum 
     total = drop_padding(f, layout.keep).cumsum(1)
     count = real_tokens(f, layout.keep).cumsum(1)
     if past is not None:
-        total, count = total + past.total[:, None], count + past.count[:, None]
+        total, count = total + past.total[:, None], count + past.seen[:, None]
     mean = total / count.clamp(min=1)[..., None]
     if causal == "block":
         mean = take(mean, last_readable(f, layout, causal))

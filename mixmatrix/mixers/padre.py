@@ -50,9 +50,9 @@ class PADRe(Mixer):
             raise UsageError(f"kernel and frames must be odd and positive, not {kernel} and {frames}")
         self.degree, self.norm = degree, norm
 
-        axes = 1 if site.causal is True else site.grid_dims  # a causal grid is read row by row
-        taps = (frames, kernel, kernel) if axes == 3 else (kernel,) * axes
-        self.capabilities = replace(self.capabilities, grid=axes > 1, block_causal=axes > 1)
+        self.axes = 1 if site.causal is True else site.grid_dims  # a causal grid is read row by row
+        taps = (frames, kernel, kernel) if self.axes == 3 else (kernel,) * self.axes
+        self.capabilities = replace(self.capabilities, grid=site.causal is not True, block_causal=self.axes > 1)
 
         # In order of use: (L_1, T_1), then (L'_i, T'_i) and (L_{i+1}, T_{i+1}) for each further degree.
         self.linears = nn.ModuleList(nn.Linear(site.dim, site.dim) for _ in range(2 * degree - 1))
@@ -85,7 +85,7 @@ class PADRe(Mixer):
         if self.site.causal == "block":
             _check_block_is_frame(layout)
         x = drop_padding(x, layout.keep)
-        if layout.keep is None or self.capabilities.grid:
+        if layout.keep is None or self.axes > 1:
             return self.polynomial(x, layout, state)
         order = real_first(layout.keep, layout.prefix)
         y, state = self.polynomial(take(x, order), replace(layout, keep=layout.keep.gather(1, order)), state)

@@ -27,7 +27,7 @@ from mixmatrix.mixers.tokens import drop_padding, positions, real_tokens, take, 
 class Grams(NamedTuple):
     running: Tensor  # [B, H, d, d], of every real token so far
     current: Tensor  # [B, H, d, d], the one that the unfinished chunk uses
-    count: Tensor  # [B], real tokens so far
+    seen: Tensor  # [B], real tokens so far
 
 
 class PLGA(Attention):
@@ -87,7 +87,7 @@ class PLGA(Attention):
 
         # Lay the real queries out chunk by chunk, [B, chunks, H, size, d], leaving free the places of earlier steps.
         resumed = causal and past is not None
-        first = past.count % size if causal and past is not None else torch.zeros_like(new)
+        first = past.seen % size if causal and past is not None else torch.zeros_like(new)
         chunks = -(-(N + resumed * (size - 1)) // size)
         place = positions(x, layout.keep, first)
         rows = drop_padding(wide(q).transpose(1, 2).flatten(2), layout.keep)
@@ -106,12 +106,12 @@ class PLGA(Attention):
             deduced = self.operator(gram)
             deformed = (laid_out @ deduced.G_LM).transpose(2, 3).reshape(B, chunks * size, H * d)
 
-        last = (first + new - 1).clamp(min=0) // size  # the last chunk that holds a real token
         if self.dag_weight and self.collector is not None:
-            in_use = torch.arange(chunks, device=q.device) <= last[:, None]
-            dag = sum(dag_loss(T[in_use]).mean() for T in (deduced.A_LM, deduced.A_P, deduced.G_LM))
-            self.collector.add_loss("dag", self.dag_weight * torch.as_tensor(dag))
-        state = Grams(sums[:, -1].clone(), gram[torch.arange(B), last], new if past is None else past.count + new)
+            in_use = size * torch.arange(chunks, device=q.device) < (first + new)[:, None]
+            dag = dag_loss(torch.cat([deduced.A_LM[in_use], deduced.A_P[in_use], deduced.G_LM[in_use]]))
+            self.collector.add_loss("dag", self.dag_weight * dag.sum() / (H * in_use.sum().clamp(min=1)))
+        last = (first + new - 1).clamp(min=0) // size  # the last chunk that holds a real token
+        state = Grams(sums[:, -1].clone(), gram[torch.arange(B), last], new if past is None else past.seen + new)
         return take(deformed, place).view(B, N, H, d).transpose(1, 2).to(q.dtype), state
 
     def no_weight_decay(self) -> set[str]:

@@ -57,14 +57,16 @@ class PoM(Mixer):
         if self.width % gates or site.dim % groups:
             raise UsageError(f"gate_heads must divide the state's width, {self.width}, and groups dim={site.dim}")
 
-        on_image = site.grid_dims == 2 and not site.causal and not site.cross
-        self.rotary_axes = (2 if on_image else 1) if rotary else 0
-        self.capabilities = replace(self.capabilities, grid=self.rotary_axes == 2)
+        follows_grid = rotary and site.grid_dims < 3 and not site.causal and not site.cross
+        self.rotary_axes = site.grid_dims if follows_grid else int(rotary)
+        self.capabilities = replace(self.capabilities, grid=follows_grid)
         if rotary and gates % (2 * self.rotary_axes):
             raise UsageError(f"rotary needs a number of gates that {2 * self.rotary_axes} divides, not {gates}")
 
-        self.feature = nn.Linear(site.dim, self.width, bias=False) if groups == 1 else (
-            GroupedLinear(site.dim, self.width, groups, bias=out_bias)
+        self.feature = (
+            nn.Linear(site.dim, self.width, bias=False)
+            if groups == 1
+            else (GroupedLinear(site.dim, self.width, groups, bias=out_bias))
         )
         self.alpha = nn.Parameter(torch.randn(self.width, degree).clamp(-0.001, 0.001))
         self.select = nn.Linear(site.dim, gates)
@@ -77,7 +79,7 @@ class PoM(Mixer):
         return self.read(token_mean(f, x, layout, self.site.causal), x, layout)
 
     def step(self, x: Tensor, state: State = None, layout: Layout = PLAIN) -> tuple[Tensor, State]:
-        seen = None if state is None else state.count
+        seen = None if state is None else state.seen
         mean, state = running_mean(self.features(x, layout, seen), layout, self.site.causal, state)
         return self.read(mean, x, layout, seen), state
 

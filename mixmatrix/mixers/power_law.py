@@ -1,9 +1,9 @@
 """PLGA's map from the Gram matrix of the queries to the bilinear form G_LM.
 
-    A    = metric learner(LN(Gram))          acts on rows, and is shared by the heads
-    A_LM = iswiglu(W_A A + b_A) + 1e-9       iswiglu(x) = x silu(x)
-    A_P  = A_LM ^ P                          element by element
-    G_LM = a A_P + b_a
+A    = metric learner(LN(Gram))          acts on rows, and is shared by the heads
+A_LM = iswiglu(W_A A + b_A) + 1e-9       iswiglu(x) = x silu(x)
+A_P  = A_LM ^ P                          element by element
+G_LM = a A_P + b_a
 """
 
 import math

@@ -28,7 +28,7 @@ class Site:
     out_init_std: float | None = None
 
     def __post_init__(self) -> None:
-        for name in ("dim", "heads", "depth"):
+        for name in ("dim", "heads", "depth", *(() if self.max_len is None else ("max_len",))):
             value = getattr(self, name)
             if not isinstance(value, int) or value < 1:
                 raise UsageError(f"{name} must be a whole number of at least 1, not {value!r}")

@@ -1,0 +1,247 @@
+"""Against PyTorch's own attention, and against each paper's equations written as loops over tokens."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from mixer_helpers import DIM, HEADS, assert_same, build, mask_of, tokens
+from torch import nn
+
+from mixmatrix import Layout, create_mixer
+from mixmatrix.mixers.collector import collecting
+
+N, M, BLOCK, CHUNK = 11, 5, 3, 4  # neither the block nor the chunk divides the length
+MASK = torch.rand(1, N, N, generator=torch.Generator().manual_seed(0)) < 0.5
+MASK[0, 2] = False  # a query with nothing to read
+
+# The site, the layout, and whether query t may read token j.
+MODES = {
+    "full": ({}, Layout(), lambda t, j: True),
+    "causal": ({"causal": True}, Layout(), lambda t, j: j <= t),
+    "block": ({"causal": "block"}, Layout(block=BLOCK), lambda t, j: j // BLOCK <= t // BLOCK),
+    "cross": ({"cross": True}, Layout(context=tokens(1, M, seed=1)), lambda t, j: True),
+    "mask": ({}, Layout(mask=MASK), lambda t, j: MASK[0, t, j]),
+    "causal-mask": ({"causal": True}, Layout(mask=MASK), lambda t, j: j <= t and MASK[0, t, j]),
+}
+
+
+def compare(mixer, layout, slow_form, length=N):
+    """Outputs, and gradients with respect to the input and every weight."""
+    x = (2 * tokens(1, length)).requires_grad_()
+    fast, slow = mixer(x, layout)[0], slow_form(x[0], x[0] if layout.context is None else layout.context[0])
+    assert_same(fast, slow)
+    gradients = (torch.autograd.grad(y.sin().sum(), [x, *mixer.parameters()]) for y in (fast, slow))
+    assert_same(*(torch.cat([part.flatten() for part in parts]) for parts in gradients), 1e-7)
+
+
+def L(layer, x):
+    return x @ layer.weight.T + (0 if layer.bias is None else layer.bias)
+
+
+def rotated(vector, t):
+    d, pairs = len(vector), []
+    for i in range(d // 2):
+        w, a, b = t * 10000 ** (-2 * i / d), vector[2 * i], vector[2 * i + 1]
+        pairs += [a * math.cos(w) - b * math.sin(w), b * math.cos(w) + a * math.sin(w)]
+    return torch.stack(pairs)
+
+
+def slow_attention(mixer, X, C, may_read, rotary, bilinear_form=None):
+    d, heads = DIM // HEADS, []
+    for h in range(HEADS):
+        q, k, v = (L(p, x)[:, h * d : (h + 1) * d] for p, x in ((mixer.query, X), (mixer.key, C), (mixer.value, C)))
+        if rotary:
+            q, k = ([rotated(row, t) for t, row in enumerate(rows)] for rows in (q, k))
+        o = []
+        for t in range(len(X)):
+            asking = q[t] if bilinear_form is None else q[t] @ bilinear_form(q, t, h)
+            weights = {j: (asking @ k[j] / math.sqrt(d)).exp() for j in range(len(C)) if may_read(t, j)}
+            total = sum(weights.values())
+            o.append(sum((weight / total * v[j] for j, weight in weights.items()), X.new_zeros(d)))
+        heads.append(torch.stack(o))
+    return L(mixer.out, torch.cat(heads, dim=1))
+
+
+@pytest.mark.parametrize("rotary", [False, True])
+@pytest.mark.parametrize("mode", MODES)
+def test_attention_is_the_written_out_softmax(mode, rotary):
+    site, layout, may_read = MODES[mode]
+    mixer = build("attention", rotary=rotary, **site)
+    compare(mixer, layout, lambda X, C: slow_attention(mixer, X, C, may_read, rotary))
+
+
+@pytest.mark.parametrize("mode", ["full", "causal", "cross"])
+def test_attention_is_torchs_with_positions_on_queries_and_keys(mode):
+    mixer = build("attention", **MODES[mode][0])
+    theirs = nn.MultiheadAttention(DIM, HEADS, batch_first=True).double()
+    projections = (mixer.query, mixer.key, mixer.value)
+    theirs.in_proj_weight.data = torch.cat([projection.weight for projection in projections])
+    theirs.in_proj_bias.data = torch.cat([projection.bias for projection in projections])
+    theirs.out_proj.load_state_dict(mixer.out.state_dict())
+
+    x, pos, keep = tokens(2, 6), tokens(2, 6, seed=1), mask_of("xxxxxx", "xx.xx.")
+    if mode == "cross":
+        context, context_pos, context_keep = tokens(2, 4, seed=2), tokens(1, 4, seed=3), mask_of("x.xx", ".xx.")
+        ours = mixer(x, Layout(pos=pos, context=context, context_pos=context_pos, context_keep=context_keep))
+        expected = theirs(x + pos, context + context_pos, context, key_padding_mask=~context_keep)[0]
+    else:
+        future = torch.ones(6, 6, dtype=torch.bool).triu(1) if mode == "causal" else None
+        ours = mixer(x, Layout(pos=pos, keep=keep))
+        expected = theirs(x + pos, x + pos, x, key_padding_mask=~keep, attn_mask=future)[0]
+    assert_same(ours[keep], expected[keep])
+
+
+def slow_pom(mixer, X, C, may_read, degree, groups, rotary):
+    F = len(mixer.alpha)
+    z = C @ torch.block_diag(*mixer.feature.weight.flatten(1).chunk(groups)).T
+    z = z if mixer.feature.bias is None else z + mixer.feature.bias
+    u = torch.where(z > 0, z, 0.01 * z).clamp(-0.1, 6)
+    f = sum(mixer.alpha[:, p - 1] * u**p for p in range(1, degree + 1))
+    s = (L(mixer.select, X) / 6 + 0.5).clamp(0, 1)
+    if rotary:  # channel i is paired with channel i + F / 2
+        paired = torch.arange(F).view(2, -1).T.flatten()
+        f, s = (torch.stack([rotated(row[paired], t)[paired.argsort()] for t, row in enumerate(v)]) for v in (f, s))
+    Y = []
+    for t in range(len(X)):
+        read = [f[j] for j in range(len(C)) if may_read(t, j)]
+        state = sum(read) / len(read) if read else X.new_zeros(F)
+        Y.append(L(mixer.out, s[t].repeat_interleave(F // s.shape[1]) * state))
+    return torch.stack(Y)
+
+
+@pytest.mark.parametrize(
+    ("degree", "gate_heads", "groups", "rotary"), [(1, 1, 1, False), (2, 1, 1, True), (4, 4, 2, False)]
+)
+@pytest.mark.parametrize("mode", MODES)
+def test_pom_is_its_equations(mode, degree, gate_heads, groups, rotary):
+    site, layout, may_read = MODES[mode]
+    mixer = build(
+        "pom", degree=degree, gate_heads=gate_heads, groups=groups, out_bias=groups > 1, rotary=rotary, **site
+    )
+    compare(mixer, layout, lambda X, C: slow_pom(mixer, X, C, may_read, degree, groups, rotary))
+
+
+def slow_convolution(convolution, X, grid, causal, prefix):
+    weight, cells = convolution.weight[:, 0], list(itertools.product(*map(range, grid)))
+    centre = [size - 1 if causal and axis == 0 else (size - 1) // 2 for axis, size in enumerate(weight.shape[1:])]
+    Y = list(X[:prefix])
+    for cell in cells:
+        y = convolution.bias
+        for index, other in enumerate(cells):
+            tap = [there - here + middle for there, here, middle in zip(other, cell, centre, strict=True)]
+            if all(0 <= i < size for i, size in zip(tap, weight.shape[1:], strict=True)):
+                y = y + weight[:, *tap] * X[prefix + index]
+        Y.append(y)
+    return torch.stack(Y)
+
+
+def slow_padre(mixer, X, degree, extras, *arrangement):
+    def TL(index, x):
+        return slow_convolution(mixer.convolutions[index], L(mixer.linears[index], x), *arrangement)
+
+    Y = {i: TL(2 * (i - 1), X) for i in range(1, degree + 1)}
+    Z = {1: Y[1]}
+    for i in range(1, degree):
+        z = Z[i] / (Z[i].square().mean(1, keepdim=True) + 1e-6).sqrt() if extras and i >= 2 else Z[i]
+        Z[i + 1] = TL(2 * i - 1, z) * Y[i + 1]
+    P = sum(mixer.w[i - 2] * Z[i] for i in range(2, degree + 1))
+    return L(mixer.out, P) if extras else P
+
+
+@pytest.mark.parametrize(("degree", "extras"), [(2, False), (3, False), (4, False), (4, True)])
+@pytest.mark.parametrize(
+    ("grid", "causal", "prefix", "kernel"),
+    [
+        ((13,), False, 0, 11),
+        ((7,), False, 2, 3),
+        ((13,), True, 0, 11),
+        ((3, 4), False, 1, 5),
+        ((4, 1, 3), "block", 0, 3),
+    ],
+    ids=["sequence", "prefix", "causal", "image", "video"],
+)
+def test_padre_is_its_equations(grid, causal, prefix, kernel, degree, extras):
+    mixer = build(
+        "padre", grid_dims=len(grid), causal=causal, degree=degree, kernel=kernel, norm=extras, out_proj=extras
+    )
+    layout = Layout(grid=grid, prefix=prefix, block=math.prod(grid[1:]) if causal == "block" else None)
+    length = prefix + math.prod(grid)
+    compare(mixer, layout, lambda X, _: slow_padre(mixer, X, degree, extras, grid, causal, prefix), length)
+
+
+def slow_operator(operator, gram, h):
+    def LN(layer, x):
+        centred = x - x.mean(1, keepdim=True)
+        return layer.weight * centred / (centred.square().mean(1, keepdim=True) + 1e-6).sqrt() + layer.bias
+
+    A = LN(operator.norms[0], gram)
+    for norm, units in zip(operator.norms[1:], operator.residuals, strict=True):
+        T = A
+        for unit in units:
+            T = L(unit.down, L(unit.gate, T) * L(unit.gate, T).sigmoid() * L(unit.up, T))
+        A = LN(norm, A + T)
+    scores = operator.W_A[h] @ A + operator.b_A[h]
+    A_LM = scores**2 * scores.sigmoid() + 1e-9
+    return operator.a[h] @ (operator.P[h] * A_LM.log()).exp() + operator.b_a[h]
+
+
+@pytest.mark.parametrize(("mode", "chunk"), [(mode, CHUNK) for mode in MODES] + [("causal", 1), ("causal", 64)])
+def test_plga_is_its_equations(mode, chunk):
+    site, layout, may_read = MODES[mode]
+    mixer = build("plga", chunk=chunk, mask_scores_only=True, **site)
+    mixer.operator.P.data *= 0.2  # keeps the scores within reach of a softmax without the usual shift
+
+    def G_LM(q, t, h):
+        end = {False: N, True: chunk * (t // chunk) + 1, "block": BLOCK * (t // BLOCK + 1)}[mixer.site.causal]
+        return slow_operator(mixer.operator, sum(torch.outer(row, row) for row in q[:end]), h)
+
+    compare(mixer, layout, lambda X, C: slow_attention(mixer, X, C, may_read, True, G_LM))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_plgas_regulariser_ignores_padding(causal):
+    mixer, x, keep = build("plga", causal=causal, dag_weight=0.05), tokens(2, 12), mask_of("..xxxxxx....", "." * 12)
+    mixer.operator.P.data *= 0.2
+    mixer.operator.W_A.data *= 0.2
+    with collecting() as collector:
+        mixer(x, Layout(keep=keep))
+        mixer(x[:1, 2:8])
+    padded, alone = collector.losses["dag"]
+    assert_same(padded, alone)
+    assert torch.autograd.grad(padded, mixer.operator.P)[0].abs().max() > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "dim", "arguments", "count"),
+    [
+        ("attention", 192, {}, 4 * 192**2 + 4 * 192),
+        ("attention", 192, {"bias": False}, 4 * 192**2 + 192),
+        ("identity", 192, {}, 0),
+        ("pom", 192, {}, 6 * 192**2 + 3 * 384),
+        ("pom", 192, {"gate_heads": 3, "groups": 2, "out_bias": True}, 3 * 192**2 + 4 * 192 + 3 + 3 * 384),
+        ("padre", 192, {"grid_dims": 2}, 181_632),
+        ("padre", 192, {"grid_dims": 2, "degree": 3}, 302_784),
+        ("padre", 192, {"grid_dims": 2, "degree": 4}, 423_936),
+        ("padre", 128, {"out_proj": True}, 3 * (128**2 + 13 * 128) + 128 + 128**2 + 128),
+        ("plga", 896, {"heads": 14}, 4_031_424),
+    ],
+)
+def test_parameter_counts(name, dim, arguments, count):
+    assert sum(weight.numel() for weight in create_mixer(name, dim, **arguments).parameters()) == count
+
+
+def test_initial_weights_are_the_authors():
+    torch.manual_seed(0)
+    pom, plga = create_mixer("pom", 128), create_mixer("plga", 128, heads=2, init_std=1.0)
+    assert pom.alpha.abs().max().item() == pytest.approx(0.001) and not pom.select.bias.any()
+    assert plga.operator.P.std().item() == pytest.approx(math.sqrt(2 / (64**2 + 2 * 64)), rel=0.05)
+    assert plga.query.weight.abs().max().item() == pytest.approx(math.sqrt(6 / 256), rel=0.01)
+
+
+def test_attention_follows_the_sites_hints():
+    torch.manual_seed(0)
+    mixer, x = create_mixer("attention", 128, init_std=0.02, out_init_std=0.005, dropout=0.5), torch.randn(1, 6, 128)
+    assert [mixer.key.weight.std().item(), mixer.out.weight.std().item()] == pytest.approx([0.02, 0.005], rel=0.05)
+    assert not torch.equal(mixer(x), mixer(x))
+    assert torch.equal(mixer.eval()(x), mixer(x))
