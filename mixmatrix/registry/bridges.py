@@ -29,6 +29,9 @@ class PlainModule(Mixer):
     def forward(self, x: Tensor, layout: Layout = PLAIN) -> Tensor:
         return self.module(x)
 
+    def no_weight_decay(self) -> set[str]:
+        return {f"module.{name}" for name in getattr(self.module, "no_weight_decay", set)()}
+
 
 class Bridge(Mixer):
     """Passes each call to `inner`, through `translate`."""
@@ -58,6 +61,9 @@ class Bridge(Mixer):
     @property
     def streams(self) -> bool:
         return self.inner.streams
+
+    def no_weight_decay(self) -> set[str]:
+        return {f"inner.{name}" for name in self.inner.no_weight_decay()}
 
 
 class RealTokensAlone(Bridge):
@@ -128,6 +134,7 @@ class Past(NamedTuple):
     keep: Tensor  # [B, M]
     pos: Tensor  # [B, M, D], or [B, M, 0] for a mixer that takes none
     prefix: Tensor  # [B]
+    block: Tensor  # [B], as the first step had it
 
 
 class Recomputed(Bridge):
@@ -153,19 +160,16 @@ class Recomputed(Bridge):
 
         B, N, _ = x.shape
         pos = torch.zeros_like(x) if layout.pos is None else layout.pos.expand_as(x)
-        seen = Past(
-            x,
-            real_tokens(x, layout.keep),
-            pos if self.capabilities.pos else pos[..., :0],
-            x.new_full((B,), layout.prefix, dtype=torch.long),
-        )
-        if state is not None:
-            x, keep, pos = (torch.cat(pair, dim=1) for pair in zip(state[:3], seen[:3], strict=True))
-            seen = Past(x, keep, pos, state.prefix + layout.prefix)
+        new = (x, real_tokens(x, layout.keep), pos if self.capabilities.pos else pos[..., :0])
+        if state is None:
+            zero = x.new_zeros(B, dtype=torch.long)
+            state = Past(new[0][:, :0], new[1][:, :0], new[2][:, :0], zero, zero + (layout.block or N))
+        x, keep, pos = (torch.cat(pair, dim=1) for pair in zip(state[:3], new, strict=True))
+        seen = Past(x, keep, pos, state.prefix + layout.prefix, state.block)
 
-        block = (layout.block or N) if self.site.causal == "block" else None
-        if block and state is not None and (state.keep.sum(1) % block).any():
-            raise Unsupported("streaming by recomputing needs blocks of one size")
+        block = int(state.block[0]) if self.site.causal == "block" else None
+        if block and (min(layout.block or N, N) != min(block, N) or (state.keep.sum(1) % block).any()):
+            raise Unsupported("streaming by recomputing needs blocks of one size; only the last may be shorter")
         prefix = int(seen.prefix[0])
         frame = None if layout.grid is None else layout.grid[1:]
         whole = Layout(

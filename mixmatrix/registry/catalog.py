@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
@@ -50,9 +51,8 @@ class Catalog:
         own = self.built_in.get(name, "").partition(":")[0] == cls.__module__
         if name in self.built_in and not own:
             raise UsageError(f"the {self.kind} name {name!r} belongs to a built-in; choose another")
-        # The same module may register a name again: a notebook cell run twice, or a file loaded twice.
-        if name in self.loaded and (owner := self.loaded[name].cls.__module__) != cls.__module__:
-            raise UsageError(f"the {self.kind} name {name!r} is taken by the module {owner}; choose another")
+        if name in self.loaded and (owner := _rival(self.loaded[name].cls, cls)):
+            raise UsageError(f"the {self.kind} name {name!r} is taken by {owner}; choose another")
         self.loaded[name] = Plugin(name, cls, own, reads_ahead)
 
     @functools.cached_property
@@ -104,6 +104,14 @@ def register_task(name: str) -> Callable[[Class], Class]:
 def list_mixers() -> list[str]:
     """The names that `create_mixer` accepts."""
     return MIXERS.names()
+
+
+def _rival(old: type, new: type) -> str | None:
+    """Who holds a name, unless `new` is `old` defined again: a notebook cell run twice, or a file loaded twice."""
+    if old.__module__ != new.__module__:
+        return f"the module {old.__module__}"
+    side_by_side = old.__name__ != new.__name__ and getattr(sys.modules.get(old.__module__), old.__name__, None) is old
+    return f"the class {old.__name__}" if side_by_side and old.__module__ != "__main__" else None
 
 
 def _decorator(catalog: Catalog, name: str, reads_ahead: bool = True) -> Callable[[Class], Class]:

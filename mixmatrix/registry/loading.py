@@ -7,6 +7,7 @@ import traceback
 import types
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 from mixmatrix.errors import UsageError, one_line
@@ -27,9 +28,13 @@ def load_plugins(targets: Iterable[str]) -> Loaded:
     loaded = Loaded()
     for target in targets:
         path = _locate(target)
+        module_name = target if path is None else _free_module_name(path)
         try:
-            module = importlib.import_module(target) if path is None else _import_file(path)
+            module = importlib.import_module(target) if path is None else _import_file(module_name, path)
         except (Exception, SystemExit) as error:
+            if path is None and isinstance(error, ModuleNotFoundError) and _within(target, error.name or ""):
+                raise _missing(target) from error
+            _forget(module_name)
             loaded.problems.append(f"the plugin {target} failed to load: {one_line(error)}{_where(error, path)}")
             continue
         for names, catalog in ((loaded.mixers, MIXERS), (loaded.tasks, TASKS)):
@@ -51,29 +56,47 @@ def _locate(target: str) -> Path | None:
     if all(part.isidentifier() for part in parts) and parts[-1] != "py":
         if Path(parts[0]).is_dir() and str(Path.cwd()) not in sys.path:
             sys.path.append(str(Path.cwd()))
-        if parts[0] in sys.modules or importlib.util.find_spec(parts[0]):
-            return None
-    raise UsageError(f"the plugin {target} is neither a file nor an installed module; `mixmatrix new` writes one")
+        return None
+    raise _missing(target)
 
 
-def _import_file(path: Path) -> types.ModuleType:
-    is_package = path.name == "__init__.py"
-    home = path.parent if is_package else path
+def _missing(target: str) -> UsageError:
+    return UsageError(f"the plugin {target} is neither a file nor an installed module; `mixmatrix new` writes one")
+
+
+def _home(path: Path) -> Path:
+    return path.parent if path.name == "__init__.py" else path
+
+
+def _import_file(name: str, path: Path) -> types.ModuleType:
     # Appended, so that the plugin can import its neighbours but none of them can shadow a library.
-    if str(home.parent) not in sys.path:
-        sys.path.append(str(home.parent))
-    module = types.ModuleType(_free_module_name(home.stem.replace(".", "_"), path))
-    module.__file__ = str(path)
-    if is_package:
-        module.__path__ = [str(home)]
-    sys.modules[module.__name__] = module
+    if (folder := str(_home(path).parent)) not in sys.path:
+        sys.path.append(folder)
+    spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
+    assert spec is not None
+    _forget(name)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
     # Compiled from source: cached bytecode misses an edit made within the same second.
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
 
 
-def _free_module_name(name: str, path: Path) -> str:
-    """`name`, lengthened while it belongs to another file, as it does for a plugin called random.py."""
+def _forget(module: str) -> None:
+    """Drop a module, its parts and the names that they registered, so that no stale or half-made class is run."""
+    for name in [name for name in sys.modules if _within(name, module)]:
+        del sys.modules[name]
+    for catalog in (MIXERS, TASKS):
+        for name in [name for name, plugin in catalog.loaded.items() if _within(plugin.cls.__module__, module)]:
+            del catalog.loaded[name]
+
+
+def _within(module: str, package: str) -> bool:
+    return f"{module}.".startswith(f"{package}.")
+
+
+def _free_module_name(path: Path) -> str:
+    """The file's name, lengthened while it belongs to another file, as it does for a plugin called random.py."""
+    name = _home(path).stem.replace(".", "_")
     while True:
         if name in sys.modules:
             owner = getattr(sys.modules[name], "__file__", None) or name
@@ -86,8 +109,7 @@ def _free_module_name(name: str, path: Path) -> str:
 
 
 def _defines_or_imports(module: types.ModuleType, cls: type) -> bool:
-    inside = f"{cls.__module__}.".startswith(f"{module.__name__}.")
-    return inside or any(value is cls for value in vars(module).values())
+    return _within(cls.__module__, module.__name__) or any(value is cls for value in vars(module).values())
 
 
 def _where(error: BaseException, path: Path | None) -> str:

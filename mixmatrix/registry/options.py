@@ -80,10 +80,11 @@ def _checked_value(plugin: Plugin, parameter: inspect.Parameter, value: Any) -> 
         expected = type(parameter.default)
     # In a one-tuple, because pydantic takes no configuration for a bare dataclass or model.
     adapter = TypeAdapter(tuple[expected], config=ConfigDict(strict=True, arbitrary_types_allowed=True))  # type: ignore[valid-type]
-    problem = ""
+    problems = []
     for candidate in (value, tuple(value)) if isinstance(value, list) else (value,):  # YAML has no tuples
         try:
             return adapter.validate_python((candidate,))[0]
         except ValidationError as error:
-            problem = error.errors()[0]["msg"].removeprefix("Input ")
+            problems.append(error.errors()[0])
+    problem = max(problems, key=lambda found: len(found["loc"]))["msg"].removeprefix("Input ")  # the most specific
     raise UsageError(f"{plugin.name}: the option {parameter.name!r} {problem}, not {value!r}")

@@ -1,6 +1,6 @@
 """Fit a mixer to a site: build it, bridge what can be bridged, and refuse the rest."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -69,12 +69,17 @@ def pair(plugin: Plugin, options: Mapping[str, Any], site: Site, *, adapt: bool,
 
 def construct(plugin: Plugin, options: Mapping[str, Any], site: Site) -> Mixer:
     """The plugin itself, with no bridge. A plain module is handed those fields of the site that it names."""
+    build: Callable[..., Any] = plugin.cls
     try:
         if issubclass(plugin.cls, Mixer):
-            mixer = plugin.cls(site, **options)
+            mixer = build(site, **options)
         else:
-            wanted = {name: getattr(site, name) for name in SITE_NAMES & arguments(plugin.cls).keys()}
-            module = plugin.cls(site.dim, **wanted, **options)
+            wanted = {
+                name: getattr(site, name)
+                for name, parameter in arguments(plugin.cls).items()
+                if name in SITE_NAMES and (getattr(site, name) is not None or parameter.default is parameter.empty)
+            }
+            module = build(site.dim, **wanted, **options)
             mixer = bridges.PlainModule(site, module, Capabilities(causal="causal" in wanted))
     except UsageError as error:
         raise UsageError(f"{plugin.name}: {error}") from error

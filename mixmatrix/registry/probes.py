@@ -80,7 +80,7 @@ def _movement(mixer: Mixer, x: Tensor, changed: Tensor, layout: Layout, watched:
         shaken = copy.deepcopy(mixer).train(training)
         for weight in shaken.parameters():  # several mixers start silent, and would pass for that reason alone
             fan_in = weight[0].numel() if weight.ndim > 1 else 1
-            weight += noise * torch.randn_like(weight) / math.sqrt(fan_in)
+            weight.add_(torch.randn_like(weight), alpha=noise / math.sqrt(fan_in))
         return shaken(tokens, layout)
 
     for noise in (0.5, 0.05, 0.0):  # some weights have a valid range, outside which the output is not finite

@@ -2,7 +2,7 @@
 
 import ast
 import hashlib
-import importlib
+import importlib.util
 import shutil
 import site
 import sys
@@ -25,16 +25,12 @@ class Snapshot:
     version: str
     module: str = ""
     folder: Path | None = None  # the copied source files
-    pickled: bytes | None = None  # a class that cannot be imported: one in a notebook, a script or a function
+    pickled: bytes | None = None  # the class by name or, if it cannot be imported, as in a notebook, by value
 
     def load(self) -> Plugin:
         if self.folder is not None and str(self.folder) not in sys.path:
             sys.path.insert(0, str(self.folder))
-        if self.pickled is not None:
-            return cloudpickle.loads(self.pickled)
-        if self.module:
-            importlib.import_module(self.module)
-        return self.live()
+        return self.live() if self.pickled is None else cloudpickle.loads(self.pickled)
 
     def live(self) -> Plugin:
         """The plugin as this process has it, which is the one that a debugger knows."""
@@ -58,7 +54,7 @@ def take_snapshot(kind: str, plugin: Plugin, scratch: Path) -> Snapshot:
             shutil.copyfile(path, folder / relative)
         snapshot = replace(snapshot, folder=folder)
         if importable:
-            return replace(snapshot, version=_hash(folder, plugin.cls.__qualname__))
+            snapshot = replace(snapshot, version=_hash(folder, plugin.cls))
     try:
         return replace(snapshot, pickled=cloudpickle.dumps(plugin))
     except Exception as error:
@@ -107,10 +103,10 @@ def _package_files(folder: Path) -> list[Path]:
 
 def _is_what_python_imports(name: str, neighbour: Path) -> bool:
     """False for a neighbour that merely shares the name of a library."""
-    loaded = sys.modules.get(name)
-    if name == "mixmatrix" or name in sys.stdlib_module_names:
+    if name in ("mixmatrix", "__main__") or name in sys.stdlib_module_names:
         return False
-    places = getattr(loaded, "__path__", None) or [getattr(loaded, "__file__", None) or neighbour]
+    spec = getattr(sys.modules[name], "__spec__", None) if name in sys.modules else importlib.util.find_spec(name)
+    places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else [neighbour]
     return any(Path(place).resolve() == neighbour for place in places)
 
 
@@ -132,9 +128,23 @@ def _parse(path: Path) -> ast.Module | None:
         return None
 
 
-def _hash(folder: Path, class_name: str) -> str:
-    digests = []
+def _essence(path: Path) -> bytes:
+    """A Python file without its comments, docstrings and formatting, and any other as it is."""
+    tree = _parse(path)
+    if tree is None:
+        return path.read_bytes()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
+            del node.body[0]
+    return ast.unparse(tree).encode()
+
+
+def _hash(folder: Path, cls: type) -> str:
+    own, digests = cls.__module__.partition(".")[0], []
     for path in _package_files(folder):
-        tree = _parse(path)
-        digests.append(hashlib.sha256(ast.unparse(tree).encode() if tree else path.read_bytes()).hexdigest())
-    return hashlib.sha256(repr((class_name, sorted(digests))).encode()).hexdigest()[:12]
+        top, *inside = path.relative_to(folder).parts
+        place = inside if top.removesuffix(".py") == own else [top, *inside]  # renaming the plugin changes nothing
+        digests.append((place, hashlib.sha256(_essence(path)).hexdigest()))
+    built_in_bases = [vars(base).get("version") for base in cls.__mro__ if base.__module__.startswith("mixmatrix.")]
+    versions = [version for version in built_in_bases if version is not None]
+    return hashlib.sha256(repr((cls.__qualname__, versions, sorted(digests))).encode()).hexdigest()[:12]
