@@ -1,0 +1,3 @@
+from mixmatrix.cli.main import main
+
+main()

@@ -1,0 +1,61 @@
+"""The matrix from Python."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from mixmatrix.matrix.records import Record
+from mixmatrix.matrix.runner import Runner, prepared
+from mixmatrix.matrix.spec import read_matrix
+from mixmatrix.report.views import publish_views
+
+if TYPE_CHECKING:
+    import pandas
+
+PathLike = str | os.PathLike[str]
+
+
+def run(
+    matrix: PathLike | None = None,
+    *,
+    mixers: str | Sequence[str | Mapping[str, Any]] | None = None,
+    tasks: str | Sequence[str] | None = None,
+    preset: str | None = None,
+    seeds: int | None = None,
+    plugins: Sequence[PathLike] = (),
+    data: Mapping[str, PathLike] | None = None,
+    set: Mapping[str, Any] | None = None,
+    jobs: int | None = None,
+    name: str | None = None,
+    store: PathLike | None = None,
+    debug: bool = False,
+) -> "pandas.DataFrame":
+    """Run a matrix as `mixmatrix run` does, and return a row for each cell.
+
+    The keywords are the keys of a matrix file, and override those of `matrix`. Raises `UsageError` before any
+    training if they are wrong. A cell that fails raises nothing, unless `debug` is set: see its status and reason.
+    """
+    flags = {
+        "mixers": mixers,
+        "tasks": tasks,
+        "preset": preset,
+        "seeds": seeds,
+        "plugins": [os.fspath(plugin) for plugin in ([plugins] if isinstance(plugins, str | os.PathLike) else plugins)],
+        "data": {task: os.fspath(place) for task, place in (data or {}).items()},
+        "set": set,
+        "jobs": jobs,
+        "name": name,
+        "store": store and os.fspath(store),
+    }
+    with prepared(read_matrix(matrix, flags), debug) as runner:
+        records = run_and_publish(runner)
+
+    import pandas
+
+    return pandas.DataFrame([record.as_dict() for record in records])
+
+
+def run_and_publish(runner: Runner) -> list[Record]:
+    records = runner.run()
+    publish_views(runner.store, runner.store.experiment(runner.matrix.experiment))
+    return records

@@ -1,0 +1,32 @@
+"""`mixmatrix data`."""
+
+import tempfile
+from pathlib import Path
+
+from mixmatrix.cli.output import console
+from mixmatrix.matrix.contenders import resolve_contenders
+from mixmatrix.matrix.plan import resolve_names
+from mixmatrix.matrix.records import TRIAL
+from mixmatrix.matrix.spec import Matrix
+
+
+def data_command(matrix: Matrix) -> None:
+    if matrix.data and not matrix.tasks:
+        matrix = matrix.model_copy(update={"tasks": list(matrix.data)})
+    tasks, entries = resolve_names(matrix)
+    with tempfile.TemporaryDirectory(prefix="mixmatrix-") as scratch:
+        _, overrides = resolve_contenders(entries, matrix.set, Path(scratch))
+
+    from mixmatrix.matrix.setups import describe_data, resolve_settings
+
+    for task, settings in resolve_settings(tasks, matrix.preset, overrides, matrix.data).items():
+        info = describe_data(task, settings)
+        lines = [
+            f"{task}: {info.name}" + (f" ({TRIAL})" if info.sample else ""),
+            "samples: " + ", ".join(f"{split} {len(samples):,}" for split, samples in sorted(info.splits.items())),
+            f"scored on: {info.scored_split}",
+            *(f"{name}: {len(fact) if isinstance(fact, list) else fact}" for name, fact in info.facts.items()),
+            f"fingerprint: {info.fingerprint}",
+            *info.notes,
+        ]
+        console().print("\n  ".join(lines), soft_wrap=True)

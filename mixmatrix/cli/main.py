@@ -1,0 +1,158 @@
+"""The command line. Each command imports what it needs when it is called, so that --help answers at once."""
+
+import enum
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mixmatrix import __version__
+from mixmatrix.errors import UsageError
+
+app = typer.Typer(
+    help="Compare replacements for attention across domains, on equal terms.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+def _option(metavar: str, help: str, *flags: str) -> typer.models.OptionInfo:
+    return typer.Option(*flags, metavar=metavar, help=help, show_default=False)
+
+
+MatrixFile = Annotated[Path | None, typer.Argument(metavar="[MATRIX.yaml]", help="Flags override the file.")]
+Mixers = Annotated[list[str] | None, _option("A,B|all", "By default the five main mixers, and those of --plugin.")]
+Tasks = Annotated[list[str] | None, _option("A,B|all", "By default the core tasks, and those of --plugin.")]
+Preset = Annotated[str | None, _option("NAME", "smoke, quick (the default), small or paper.")]
+Plugins = Annotated[list[str] | None, _option("FILE_OR_MODULE", "Load mixers or tasks. Repeatable.", "--plugin")]
+Data = Annotated[list[str] | None, _option("TASK=PATH_OR_HUB_ID", "A task's data. Repeatable.")]
+Settings = Annotated[
+    list[str] | None,
+    _option("KEY=VALUE", "As in train.steps=200, text.model.dim=128 or padre.degree=3. Repeatable.", "--set"),
+]
+StorePlace = Annotated[
+    str | None, _option("FOLDER_OR_URI", "By default MLFLOW_TRACKING_URI, or else ./mixmatrix-runs.", "--store")
+]
+Latest = Annotated[str | None, _option("NAME", "The matrix. By default the one that ran last.")]
+
+
+class Format(enum.StrEnum):
+    table = "table"
+    json = "json"
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"mixmatrix {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def run(
+    matrix: MatrixFile = None,
+    mixers: Mixers = None,
+    tasks: Tasks = None,
+    preset: Preset = None,
+    seeds: Annotated[int | None, _option("N", "Run the seeds 0 to N-1. By default 1.")] = None,
+    plugins: Plugins = None,
+    data: Data = None,
+    settings: Settings = None,
+    jobs: Annotated[int | None, _option("N", "Cells at once. By default one a core for small cells, else 1.")] = None,
+    name: Annotated[str | None, _option("NAME", "The MLflow experiment. By default the preset's name.")] = None,
+    store: StorePlace = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and list the cells, and train nothing.")] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="Run in this process, so that a debugger works.")] = False,
+) -> None:
+    """Train every mixer on every task, and print the comparison."""
+    from mixmatrix.cli.flags import matrix_from
+
+    plain = {"preset": preset, "seeds": seeds, "jobs": jobs, "name": name, "store": store}
+    asked = matrix_from(matrix, mixers, tasks, plugins, data, settings, plain)
+
+    from mixmatrix.cli.run import run_command
+
+    raise typer.Exit(run_command(asked, dry_run, debug))
+
+
+@app.command()
+def ui(
+    name: Latest = None,
+    store: StorePlace = None,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="By default 5000, or any that is free.")] = None,
+) -> None:
+    """Start the MLflow UI on this machine, and print the links that open on the comparison."""
+    from mixmatrix.cli.ui import serve
+
+    raise typer.Exit(serve(store, name, port))
+
+
+@app.command()
+def report(
+    name: Latest = None,
+    store: StorePlace = None,
+    format: Annotated[Format, typer.Option(help="How to write it.")] = Format.table,
+    output: Annotated[Path | None, _option("FILE", "Write to a file and not to stdout.", "--output", "-o")] = None,
+) -> None:
+    """Print the comparison from the store."""
+    from mixmatrix.cli.report import report_command
+
+    report_command(store, name, format.value, output)
+
+
+@app.command("list")
+def list_(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Show one mixer or task in full.")] = None,
+    plugins: Plugins = None,
+) -> None:
+    """Show the mixers, the tasks, their options, and which pairs work."""
+    from mixmatrix.cli.listing import list_command
+
+    list_command(name, plugins or [])
+
+
+@app.command()
+def new(
+    name: Annotated[str, typer.Argument(metavar="NAME")],
+    task: Annotated[bool, typer.Option("--task", help="Write a task and not a mixer.")] = False,
+) -> None:
+    """Write NAME.py, a working plugin to start from."""
+    from mixmatrix.cli.new import new_command
+
+    new_command(name, "task" if task else "mixer")
+
+
+@app.command()
+def data(
+    matrix: MatrixFile = None,
+    tasks: Tasks = None,
+    preset: Preset = None,
+    plugins: Plugins = None,
+    data: Data = None,
+    settings: Settings = None,
+) -> None:
+    """Verify the tasks' data and build its caches, ahead of a run."""
+    from mixmatrix.cli.data import data_command
+    from mixmatrix.cli.flags import matrix_from
+
+    data_command(matrix_from(matrix, None, tasks, plugins, data, settings, {"preset": preset}))
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that runs are closed and processes ended
+    try:
+        app(prog_name="mixmatrix")
+    except UsageError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

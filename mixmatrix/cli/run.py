@@ -1,0 +1,41 @@
+"""`mixmatrix run`."""
+
+import shlex
+
+from mixmatrix.api import run_and_publish
+from mixmatrix.cli.output import command_name, console, table
+from mixmatrix.matrix.progress import say
+from mixmatrix.matrix.runner import Runner, prepared
+from mixmatrix.matrix.spec import Matrix
+from mixmatrix.matrix.store import Store, without_credentials
+from mixmatrix.report.table import print_table
+
+
+def run_command(matrix: Matrix, dry_run: bool, debug: bool) -> int:
+    """Returns the exit status."""
+    with prepared(matrix, debug) as runner:
+        if dry_run:
+            _list_cells(runner)
+            return int(any(fit.outcome.status == "failed" for fit in runner.fits.values()))
+        records = run_and_publish(runner)
+    print_table(matrix.experiment, records, console())
+    say(f"\nCompare the runs in MLflow: {_ui_command(runner.store)}")
+    return int(any(record.status in ("failed", "diverged") for record in records))
+
+
+def _ui_command(store: Store) -> str:
+    return f"{command_name()} ui" + (f" --store {shlex.quote(without_credentials(store.given))}" if store.given else "")
+
+
+def _list_cells(runner: Runner) -> None:
+    cells = table("cell", "data", "parameters", "state")
+    for cell in runner.cells:
+        if record := runner.finished.get(cell):
+            parameters, state = float(record.parameters or 0), "finished earlier"
+        else:
+            fit = runner.fits[cell].outcome
+            parameters = fit.metrics.get("cost/parameters", 0)
+            state = "; ".join(["to train", *fit.marks]) if fit.status == "finished" else f"{fit.status}: {fit.reason}"
+        dataset = cell.setup.dataset + (" (sample data)" if cell.setup.sample else "")
+        cells.add_row(cell.name, dataset, f"{parameters:,.0f}" if parameters else "", state)
+    console().print(cells)

@@ -1,0 +1,76 @@
+"""`mixmatrix ui`."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from typing import Any
+
+from mixmatrix.errors import UsageError
+from mixmatrix.matrix.progress import say
+from mixmatrix.matrix.store import Store, without_credentials
+from mixmatrix.report.views import VIEWS, link, publish_views
+
+HOST, USUAL_PORT = "127.0.0.1", 5000
+
+
+def serve(location: str | None, name: str | None, port: int | None) -> int:
+    """Runs until interrupted, and returns the exit status."""
+    store = Store(location)
+    experiment = store.experiment(name)
+    publish_views(store, experiment)
+    if store.uri.startswith(("http://", "https://")):  # a tracking server is its own UI
+        _print_links(str(store), experiment)
+        return 0
+
+    port = _free_port(port)
+    # One worker and no job runners: a seventh of the memory, and a third of the time to start.
+    command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
+    environment = os.environ | {"MLFLOW_BACKEND_STORE_URI": store.uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    say(f"Starting MLflow on {store} ...")
+    # In an empty folder, since MLflow imports from the one it runs in, where a plugin may be named like a library.
+    with tempfile.TemporaryDirectory(prefix="mixmatrix-") as folder, tempfile.TemporaryFile("w+") as log:
+        server = subprocess.Popen(command, env=environment, cwd=folder, stdout=log, stderr=log, start_new_session=True)
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+        try:
+            while server.poll() is None and not _answers(port):
+                time.sleep(0.2)
+            if server.poll() is None:
+                _print_links(f"http://{HOST}:{port}", experiment)
+                say("Press Ctrl-C to stop.")
+                server.wait()
+        except KeyboardInterrupt:
+            return 0
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGTERM)
+            server.wait()
+        log.seek(0)
+        say(f"{without_credentials(log.read()[-2000:])}\nerror: the MLflow server stopped")
+        return 1
+
+
+def _print_links(server: str, experiment: Any) -> None:
+    for view in VIEWS:
+        print(f"{view + ':':8}{link(server, experiment, view)}", flush=True)
+
+
+def _free_port(asked: int | None) -> int:
+    for port in (asked,) if asked else (USUAL_PORT, 0):
+        with contextlib.suppress(OSError), socket.create_server((HOST, port)) as listener:
+            return listener.getsockname()[1]
+    raise UsageError(f"port {asked} is in use or not allowed; choose another, or leave out --port")
+
+
+def _answers(port: int) -> bool:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with direct.open(f"http://{HOST}:{port}/health", timeout=5):
+            return True
+    except OSError:
+        return False

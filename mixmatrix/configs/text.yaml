@@ -1,0 +1,47 @@
+sizes:
+  small: {dim: 768, heads: 12, depth: 12, mlp_ratio: 4}
+  medium: {dim: 1024, heads: 16, depth: 24, mlp_ratio: 4}
+  large: {dim: 1280, heads: 20, depth: 36, mlp_ratio: 4}
+
+presets:
+  smoke:
+    data: {sample: true, eval_bytes: 4000}
+    model: {context: 32, dim: 32, heads: 2, depth: 2, mlp_ratio: 2}
+    train: {steps: 4, batch_size: 16, validations: 1, threads: 1}
+
+  quick:
+    data: {sample: true, eval_bytes: 200000}
+    model: {context: 64, dim: 64, heads: 4, depth: 2, mlp_ratio: 2}
+    train: {steps: 1400, batch_size: 16, lr: 6e-3, threads: 1}
+
+  small:
+    data: {path: "Salesforce/wikitext:wikitext-103-raw-v1", tokenizer: openai-community/gpt2}
+    model: {context: 512, dim: 384, heads: 6, depth: 6}
+    train:
+      steps: 6000
+      batch_size: 64
+      micro_batch: 16
+      lr: 1.5e-3
+      schedule: cosine
+      final_lr: 0.1
+      betas: [0.9, 0.95]
+      weight_decay: 0.1
+      validations: 10
+      precision: mixed
+
+  # GPT-2 124M on 10 billion tokens, with the recipe of build-nanogpt.
+  paper:
+    data: {path: "HuggingFaceFW/fineweb-edu:sample-10BT", tokenizer: openai-community/gpt2, workers: 2}
+    model: {context: 1024, dim: 768, heads: 12, depth: 12}
+    train:
+      steps: 19073
+      batch_size: 512  # 524,288 tokens
+      micro_batch: 16
+      lr: 6e-4
+      schedule: cosine
+      warmup: 0.0375  # 715 steps
+      final_lr: 0.1
+      betas: [0.9, 0.95]
+      weight_decay: 0.1
+      validations: 40
+      precision: mixed

@@ -1,0 +1,1 @@
+"""From a matrix of mixers and tasks to runs in MLflow."""

@@ -1,0 +1,38 @@
+"""What a cell's process tells the command that started it. Only that command writes to the store."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+Status = Literal["finished", "failed", "diverged", "unsupported"]
+
+
+@dataclass(frozen=True)
+class Started:
+    pass
+
+
+@dataclass(frozen=True)
+class Measured:
+    step: int
+    steps: int
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A cell is done when it has sent this. Its exit code is no guide: Lightning exits with 0 on SIGTERM."""
+
+    status: Status
+    reason: str = ""
+    step: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+    marks: tuple[str, ...] = ()  # ways in which the model is not simply the task's with this mixer
+    bridges: tuple[str, ...] = ()  # the exact ones, which cost time and change no value
+    notes: tuple[str, ...] = ()
+    hardware: str = ""
+    bad_usage: bool = False
+
+
+Event = Started | Measured | Outcome
+Emit = Callable[[Event], None]

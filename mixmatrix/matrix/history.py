@@ -1,0 +1,45 @@
+"""Which earlier runs of an experiment still stand once a new matrix runs in it.
+
+Runs that differ in data, settings or a mixer's code must never meet in one table. So the older ones stop being
+current. They stay in the store, and become current again when their matrix is run again.
+"""
+
+from collections.abc import Sequence
+
+from mixmatrix.matrix.cells import Cell
+from mixmatrix.matrix.records import Record
+
+
+def finished_runs(cells: Sequence[Cell], earlier: Sequence[Record]) -> dict[Cell, Record]:
+    finished = {(record.label, record.identity): record for record in earlier if record.status == "finished"}
+    return {cell: finished[key] for cell in cells if (key := (cell.contender.label, cell.identity)) in finished}
+
+
+def standing_runs(cells: Sequence[Cell], earlier: Sequence[Record]) -> set[str]:
+    """The ids of the earlier runs that can be compared with these cells, one for each task, label and seed."""
+    setups = {record.task: record.setup for record in earlier if record.current}
+    setups |= {cell.setup.task.name: cell.setup.identity for cell in cells}
+    contenders = {record.label: record.contender for record in earlier if record.current}
+    contenders |= {cell.contender.label: cell.contender.identity for cell in cells}
+    planned = {(cell.setup.task.name, cell.contender.label, cell.seed) for cell in cells}
+
+    standing = {}
+    for record in sorted(earlier, key=lambda record: record.status == "finished"):  # the latest finished run wins
+        place = (record.task, record.label, record.seed)
+        comparable = (setups.get(record.task), contenders.get(record.label)) == (record.setup, record.contender)
+        if comparable and (record.status == "finished" or place not in planned):
+            standing[place] = record.run_id
+    return set(standing.values())
+
+
+def why_superseded(cells: Sequence[Cell], superseded: Sequence[Record]) -> list[str]:
+    """A line for each task or mixer whose finished runs no longer stand."""
+    setups = {cell.setup.task.name: cell.setup.identity for cell in cells}
+    reasons = (
+        f"the data or settings of {record.task} changed"
+        if setups.get(record.task, record.setup) != record.setup
+        else f"the code or options of {record.label} changed"
+        for record in superseded
+        if record.status == "finished"
+    )
+    return list(dict.fromkeys(reasons))

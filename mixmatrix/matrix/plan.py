@@ -1,0 +1,70 @@
+"""From a matrix to its cells. The checks that need few imports come first, so that a typo is answered quickly."""
+
+from pathlib import Path
+
+from mixmatrix.errors import UsageError
+from mixmatrix.matrix.cells import Cell
+from mixmatrix.matrix.processes import start_server
+from mixmatrix.matrix.progress import say
+from mixmatrix.matrix.spec import MOST_CELLS, Entry, Matrix
+from mixmatrix.registry import builtin
+from mixmatrix.registry.catalog import MIXERS, TASKS, Catalog
+from mixmatrix.registry.loading import load_plugins
+
+
+def resolve_names(matrix: Matrix) -> tuple[list[str], list[Entry]]:
+    """Load the plugins, and return the tasks and mixers. With no list given, the plugins' own join the defaults."""
+    loaded = load_plugins(matrix.plugins)
+    tasks = matrix.tasks or [*builtin.CORE_TASKS, *loaded.tasks]
+    entries = matrix.mixers or [Entry(name=name) for name in (*builtin.MAIN_MIXERS, *loaded.mixers)]
+    if "all" in tasks:
+        tasks = _working(TASKS)
+    if any(entry.name == "all" for entry in entries):
+        entries = [entry for entry in entries if entry.name != "all"]
+        listed = {entry.name for entry in entries if not entry.label and not entry.options}
+        entries = [Entry(name=name) for name in _working(MIXERS) if name not in listed] + entries
+
+    needed = [(TASKS, task) for task in tasks] + [(MIXERS, layer.name) for entry in entries for layer in entry.layers]
+    # A broken plugin stops the command only if the matrix may depend on it.
+    if loaded.problems and (not matrix.mixers or any(name not in catalog.names() for catalog, name in needed)):
+        raise UsageError(loaded.problems[0])
+    for problem in loaded.problems:
+        say(f"warning: {problem}")
+    for catalog, name in needed:
+        catalog.require(name)
+    if matrix.plugins and not (loaded.mixers or loaded.tasks or loaded.problems):
+        raise UsageError(f'{matrix.plugins[0]} registers nothing; put @register_mixer("NAME") above its class')
+    return list(dict.fromkeys(tasks)), entries
+
+
+def plan(matrix: Matrix, scratch: Path, in_processes: bool) -> list[Cell]:
+    """Seed by seed, so that a matrix cut short still holds a whole comparison."""
+    tasks, entries = resolve_names(matrix)
+    if (count := len(tasks) * len(entries) * matrix.seeds) > MOST_CELLS:
+        raise UsageError(f"this matrix has {count:,} cells, and the limit is {MOST_CELLS:,}; split it")
+
+    from mixmatrix.matrix.contenders import resolve_contenders
+
+    contenders, overrides = resolve_contenders(entries, matrix.set, scratch)
+    if in_processes:
+        start_server()  # it imports the same libraries as the next line, at the same time
+
+    from mixmatrix.matrix.setups import make_setup, resolve_settings
+
+    settings = resolve_settings(tasks, matrix.preset, overrides, matrix.data)
+    setups = [make_setup(task, matrix.preset, settings[task], scratch) for task in tasks]
+    return [
+        Cell(setup, contender, seed) for seed in range(matrix.seeds) for setup in setups for contender in contenders
+    ]
+
+
+def _working(catalog: Catalog) -> list[str]:
+    names = []
+    for name in catalog.names():
+        try:
+            if name not in catalog.built_in:
+                catalog.get(name)
+            names.append(name)
+        except UsageError as error:
+            say(f"warning: {error}")
+    return names

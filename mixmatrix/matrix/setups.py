@@ -1,0 +1,144 @@
+"""Resolve a matrix's list of tasks: presets, overrides and data."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+from pydantic import BaseModel
+
+from mixmatrix.errors import UsageError, one_line, unknown
+from mixmatrix.matrix.cells import Setup
+from mixmatrix.matrix.validation import flattened, validated
+from mixmatrix.registry.catalog import MIXERS, TASKS
+from mixmatrix.registry.source import take_snapshot
+from mixmatrix.tasks.base import Task
+from mixmatrix.tasks.data import DataInfo
+from mixmatrix.tasks.settings import OPERATIONAL, TaskSettings
+
+SIZE = "model.size"
+
+
+def task_class(name: str) -> type[Task]:
+    cls = TASKS.get(name).cls
+    if not issubclass(cls, Task):
+        raise UsageError(f"the task {name!r} must be a subclass of mixmatrix.Task")
+    if missing := [attribute for attribute in ("Data", "metric", "higher_is_better") if not hasattr(cls, attribute)]:
+        raise UsageError(f"the task {name!r} must set the class attribute {missing[0]}")
+    return cls
+
+
+def resolve_settings(
+    tasks: Sequence[str], preset: str, overrides: Mapping[str, Any], data: Mapping[str, str]
+) -> dict[str, TaskSettings]:
+    """A key `TASK.KEY` goes to that task, and outranks a bare `KEY`, which goes to every task that has it."""
+    keys = {task: setting_keys(task_class(task)) for task in tasks}
+    general: dict[str, dict[str, Any]] = {task: {} for task in tasks}
+    own: dict[str, dict[str, Any]] = {task: {} for task in tasks}
+    for key, value in overrides.items():
+        scope, _, rest = key.partition(".")
+        if takers := [task for task in tasks if key in keys[task]]:
+            for task in takers:
+                general[task][key] = value
+        elif scope in tasks:
+            if rest not in keys[scope]:
+                raise UsageError(f"{scope}: {_unknown_setting(rest, keys[scope])}")
+            own[scope][rest] = value
+        elif scope in TASKS.names() or scope in MIXERS.names():
+            raise UsageError(
+                f"the setting {key} is for {scope}, which is not in this matrix; add it or drop the setting"
+            )
+        else:
+            raise UsageError(_unknown_setting(key, [name for names in keys.values() for name in names]))
+    for task, place in data.items():
+        TASKS.require(task)
+        if task not in tasks:
+            raise UsageError(f"data was given for {task}, which is not in this matrix; add it to the tasks")
+        own[task]["data.path"] = place
+    return {task: _settings(task, preset, general[task] | own[task]) for task in tasks}
+
+
+def setting_keys(cls: type[Task]) -> list[str]:
+    return [*_dotted_fields(cls.Settings), *([SIZE] if cls.sizes else [])]
+
+
+def describe_data(task: str, settings: TaskSettings) -> DataInfo:
+    try:
+        return task_class(task).Data.describe(settings)
+    except UsageError as error:
+        raise UsageError(f"{task}: {str(error).replace('TASK=', f'{task}=')}") from error
+    except Exception as error:
+        if TASKS.get(task).built_in and not isinstance(error, OSError):
+            raise
+        raise UsageError(f"{task}: its data could not be prepared: {one_line(error)}") from error
+
+
+def make_setup(task: str, preset: str, settings: TaskSettings, scratch: Path) -> Setup:
+    cls, snapshot = task_class(task), take_snapshot("task", TASKS.get(task), scratch)
+    info = describe_data(task, settings)
+    data_file = scratch / f"{task}.data"
+    data_file.write_bytes(cloudpickle.dumps(info))
+    return Setup(
+        task=snapshot,
+        preset=preset,
+        metric=cls.metric,
+        higher_is_better=cls.higher_is_better,
+        settings=settings.model_dump(mode="json"),
+        decisive_settings=_decisive(settings),
+        dataset=info.name,
+        fingerprint=info.fingerprint,
+        split=info.scored_split,
+        sample=info.sample,
+        notes=tuple(info.notes),
+        data_file=data_file,
+    )
+
+
+def _settings(task: str, preset: str, overrides: dict[str, Any]) -> TaskSettings:
+    cls = task_class(task)
+    if preset not in cls.presets:
+        raise UsageError(f"{task}: {unknown('preset', preset, cls.presets)}")
+    if (size := overrides.pop(SIZE, None)) is not None:
+        if str(size) not in cls.sizes:
+            raise UsageError(f"{task}: {unknown(SIZE, size, cls.sizes)}")
+        overrides = flattened(cls.sizes[str(size)], "model.") | overrides
+    if "train.epochs" in overrides:  # or the preset's number of steps would outrank it
+        overrides.setdefault("train.steps", None)
+
+    values = _defaults(cls.Settings)
+    for key, value in (flattened(copy.deepcopy(cls.presets[preset])) | overrides).items():
+        *sections, name = key.split(".")
+        place = values
+        for section in sections:
+            place = place.setdefault(section, {})
+        place[name] = value
+    return validated(cls.Settings, values, task)
+
+
+def _defaults(model: type[BaseModel]) -> dict[str, Any]:
+    """Sections start from the instance that the class declares, which may differ from their own defaults."""
+    fields = model.model_fields.items()
+    return {name: field.default.model_dump() for name, field in fields if isinstance(field.default, BaseModel)}
+
+
+def _decisive(settings: TaskSettings) -> dict[str, Any]:
+    changed = settings.model_dump(mode="json", exclude=OPERATIONAL, exclude_defaults=True)
+    return {key: value for key, value in flattened(changed).items() if value != {}}
+
+
+def _dotted_fields(model: type[BaseModel]) -> list[str]:
+    keys = []
+    for name, field in model.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            keys += [f"{name}.{inner}" for inner in _dotted_fields(field.annotation)]
+        else:
+            keys.append(name)
+    return keys
+
+
+def _unknown_setting(key: str, known: Sequence[str]) -> str:
+    if meant := [name for name in known if name.endswith(f".{key}")]:
+        return f"unknown setting {key!r}; did you mean {meant[0]!r}?"
+    message = unknown("setting", key, set(known))
+    return message if "did you mean" in message else f"unknown setting {key!r}; `mixmatrix list NAME` shows them all"

@@ -1,0 +1,172 @@
+"""What the user asked for: a matrix file, overridden by flags."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from ruamel.yaml import YAMLError
+
+from mixmatrix.configs import parse_yaml
+from mixmatrix.errors import UsageError, unknown
+from mixmatrix.matrix.validation import flattened, validated
+
+MOST_BYTES = 100_000
+MOST_VALUES = 10_000  # with aliases expanded
+DEEPEST = 20
+MOST_CELLS = 10_000
+
+
+def _listed(value: Any) -> Any:
+    """`a, b` means the list [a, b]."""
+    return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+
+
+def _printable(text: str) -> str:
+    if not (text.strip() and text.isprintable() and len(text) <= 100):
+        raise ValueError("should be one line of 1 to 100 characters")
+    return text.strip()
+
+
+Title = Annotated[str, AfterValidator(_printable)]
+Count = Annotated[int, Field(ge=1, strict=True)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, values: Any) -> Any:
+        if isinstance(values, str) and "options" in cls.model_fields:
+            return {"name": values}
+        if not isinstance(values, Mapping):
+            raise ValueError(f"should be a name, or have keys such as 'name', and is {values!r:.60}")
+        if strangers := [unknown("key", key, cls.model_fields) for key in values if key not in cls.model_fields]:
+            raise ValueError(" ".join(strangers))
+        return {key: value for key, value in values.items() if value is not None}
+
+
+class Layer(_Strict):
+    name: str
+    options: dict[str, Any] = {}
+
+
+class Entry(_Strict):
+    """One mixer with its options, or a pattern of them that repeats over the layers."""
+
+    name: str | None = None
+    label: Title | None = None
+    options: dict[str, Any] = {}
+    pattern: Annotated[list[Layer], BeforeValidator(_listed)] = []
+
+    @model_validator(mode="after")
+    def _name_or_pattern(self) -> Self:
+        if bool(self.name) == bool(self.pattern):
+            raise ValueError("should have either a name or a pattern")
+        if self.pattern and self.options:
+            raise ValueError("should give options inside its pattern, as in [{name: pom, options: {degree: 3}}]")
+        return self
+
+    @property
+    def layers(self) -> list[Layer]:
+        return self.pattern or [Layer(name=str(self.name), options=self.options)]
+
+
+class Matrix(_Strict):
+    name: Title | None = None
+    preset: str = "quick"
+    tasks: Annotated[list[str] | None, BeforeValidator(_listed), Field(min_length=1)] = None
+    mixers: Annotated[list[Entry] | None, BeforeValidator(_listed), Field(min_length=1)] = None
+    seeds: Count = 1
+    plugins: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = []
+    data: dict[str, str] = {}
+    set: Annotated[dict[str, Any], AfterValidator(flattened)] = {}
+    jobs: Count | None = None
+    store: str | None = None
+
+    @property
+    def experiment(self) -> str:
+        return self.name or self.preset
+
+    @property
+    def names(self) -> frozenset[str]:
+        """Whatever a key of `set` can be addressed to."""
+        entries = self.mixers or []
+        mixers = (layer.name for entry in entries for layer in entry.layers)
+        return frozenset([*(self.tasks or ()), *mixers, *(entry.label for entry in entries if entry.label)])
+
+
+def read_matrix(file: str | os.PathLike[str] | None, flags: Mapping[str, Any]) -> Matrix:
+    """A flag replaces the file's value, except that `plugins`, `data` and `set` add to it."""
+    given = validated(Matrix, flags, "arguments")
+    if file is None:
+        return given
+    written = _read_file(Path(file).expanduser())
+    matrix = written.model_copy(update={key: getattr(given, key) for key in given.model_fields_set})
+
+    # What the file says about tasks and mixers that the flags left out no longer applies.
+    dropped = written.names - matrix.names if "all" not in matrix.names else frozenset()
+    settings = {key: value for key, value in written.set.items() if not _is_overridden(key, dropped, given.set)}
+    data = {task: path for task, path in written.data.items() if not given.tasks or task in given.tasks}
+    added = {"plugins": written.plugins + given.plugins, "data": data | given.data, "set": settings | given.set}
+    return matrix.model_copy(update=added)
+
+
+def parse_value(text: str | bytes, context: str) -> Any:
+    try:
+        value = parse_yaml(text)
+    except YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f", line {mark.line + 1}" if mark and isinstance(text, bytes) else ""
+        problem = getattr(error, "problem", None) or f"{getattr(error, 'reason', error)}; save it as UTF-8"
+        raise UsageError(f"{context}{place}: not valid YAML: {problem}") from None
+    except (RecursionError, ValueError, TypeError) as error:
+        raise UsageError(f"{context}: not valid YAML: {error}") from None
+    _check_size(value, context)
+    return value
+
+
+def _is_overridden(key: str, dropped: frozenset[str], flags: Mapping[str, Any]) -> bool:
+    scope, _, rest = key.partition(".")
+    return scope in dropped or key in flags or rest in flags
+
+
+def _read_file(path: Path) -> Matrix:
+    try:
+        with path.open("rb") as file:
+            text = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"the matrix file {path} cannot be read: {error.strerror}") from error
+    if len(text) > MOST_BYTES:
+        raise UsageError(f"{path} is larger than a matrix file may be, {MOST_BYTES:,} bytes")
+    values = parse_value(text, str(path))
+    if not isinstance(values, Mapping):
+        raise UsageError(f"{path} is no matrix file: it needs lines such as 'mixers: [attention, pom]'")
+    matrix = validated(Matrix, values, str(path))
+
+    def beside_the_file(name: str) -> str:
+        return str(path.parent / name) if (path.parent / name).exists() else name  # else a module or a hub id
+
+    store = matrix.store
+    located = {
+        "plugins": [beside_the_file(plugin) for plugin in matrix.plugins],
+        "data": {task: beside_the_file(place) for task, place in matrix.data.items()},
+        "store": str(path.parent / os.path.expanduser(store)) if store and "://" not in store else store,
+    }
+    return matrix.model_copy(update=located)
+
+
+def _check_size(value: Any, context: str) -> None:
+    """A few lines of aliases can stand for billions of values."""
+    waiting = [(value, 0)]
+    for _ in range(MOST_VALUES):
+        if not waiting:
+            return
+        value, depth = waiting.pop()
+        if depth > DEEPEST:
+            raise UsageError(f"{context} is nested more than {DEEPEST} deep")
+        inside = value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ()
+        waiting += [(member, depth + 1) for member in inside]
+    raise UsageError(f"{context} holds more than {MOST_VALUES:,} values")

@@ -1,0 +1,114 @@
+"""The MLflow store: where it is, and its experiments."""
+
+import functools
+import logging
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from mixmatrix.errors import UsageError, one_line, unknown
+
+DEFAULT_FOLDER = "mixmatrix-runs"
+LAST_RUN = "mixmatrix.last_run"  # the tag of an experiment that holds a matrix
+_SQLITE = "sqlite:///"
+
+
+class Store:
+    """A folder with `mlflow.db` and the artifacts, or any MLflow tracking URI. Nothing is made until a run starts."""
+
+    def __init__(self, location: str | os.PathLike[str] | None) -> None:
+        self.given = os.fspath(location) if location else None
+        place = self.given or os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_FOLDER
+        self.database: Path | None = None
+        if place.startswith(_SQLITE):
+            self.database = Path(place.removeprefix(_SQLITE)).resolve()
+        elif "://" not in place and not place.startswith("file:") and place != "databricks":
+            path = Path(place).expanduser().resolve()
+            self.database = path if path.suffix == ".db" and not path.is_dir() else path / "mlflow.db"
+        if self.database and any(parent.is_file() for parent in self.database.parents):
+            raise UsageError(f"the store {place} is a file; give a folder or an MLflow tracking URI")
+        if self.database and (mark := re.search(r"[?%]", str(self.database))):
+            raise UsageError(f"MLflow cannot open a store whose path has {mark[0]!r} in it: {self.database.parent}")
+        self.uri = f"{_SQLITE}{self.database}" if self.database else place
+
+    def __str__(self) -> str:
+        return str(self.database.parent) if self.database else without_credentials(self.uri)
+
+    @functools.cached_property
+    def client(self) -> Any:
+        from mlflow import MlflowClient
+
+        logging.getLogger("mlflow").setLevel(logging.WARNING)
+        with self._opening():
+            client = MlflowClient(self.uri)
+            client.search_experiments(max_results=1)
+        return client
+
+    def experiments(self) -> list[Any]:
+        """Those that hold a matrix, the one that ran last first."""
+        if self.database and not self.database.exists():
+            return []
+        ours = [found for found in _every_page(self.client.search_experiments) if LAST_RUN in found.tags]
+        return sorted(ours, key=lambda experiment: float(experiment.tags[LAST_RUN]), reverse=True)
+
+    def experiment(self, name: str | None) -> Any:
+        experiments = {experiment.name: experiment for experiment in self.experiments()}
+        if not experiments:
+            raise UsageError(f"there are no runs in {self}; start some with `mixmatrix run`, or name another --store")
+        if name is not None and name not in experiments:
+            raise UsageError(unknown("matrix", name, experiments))
+        return experiments[name or next(iter(experiments))]
+
+    def begin(self, name: str) -> str:
+        """The id of the experiment of this name, which is made if need be and becomes the latest."""
+        client = self.client
+        with self._opening():
+            if (experiment := client.get_experiment_by_name(name)) is None:
+                # Without a location MLflow would write to ./mlruns, wherever the command happens to run.
+                artifacts = (self.database.parent / "artifacts").as_uri() if self.database else None
+                experiment = client.get_experiment(client.create_experiment(name, artifacts))
+            if experiment.lifecycle_stage != "active":
+                raise UsageError(f"the experiment {name!r} was deleted in MLflow; restore it, or choose another --name")
+            client.set_experiment_tag(experiment.experiment_id, LAST_RUN, time.time())
+        return experiment.experiment_id
+
+    def runs(self, experiment_id: str) -> list[Any]:
+        search = functools.partial(self.client.search_runs, [experiment_id], order_by=["attributes.start_time ASC"])
+        return list(_every_page(search))
+
+    @contextmanager
+    def _opening(self) -> Iterator[None]:
+        """Locked, because two processes that create one SQLite schema or experiment collide."""
+        try:
+            if self.database is None:
+                yield
+            else:
+                self.database.parent.mkdir(parents=True, exist_ok=True)
+                with FileLock(self.database.with_suffix(".lock")):
+                    yield
+        except UsageError:
+            raise
+        except Exception as error:
+            cause = without_credentials(one_line(error))
+            raise UsageError(
+                f"the store {self} cannot be opened ({cause}); check it, or name another --store"
+            ) from None
+
+
+def without_credentials(text: str) -> str:
+    return re.sub(r"(?<=://)[^/\s]*@", "", text)
+
+
+def _every_page(search: Callable[..., Any]) -> Iterator[Any]:
+    """A search stops at 1,000 results without saying so."""
+    page = search()
+    yield from page
+    while page.token:
+        page = search(page_token=page.token)
+        yield from page

@@ -1,0 +1,140 @@
+"""Train and score one cell."""
+
+import logging
+import platform
+import resource
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+import torch
+from pytorch_lightning import Trainer
+from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.utilities.warnings import PossibleUserWarning
+
+from mixmatrix.errors import one_line
+from mixmatrix.matrix.cells import Cell
+from mixmatrix.matrix.checkpoint import save_checkpoint
+from mixmatrix.matrix.events import Emit, Outcome
+from mixmatrix.matrix.monitor import Diverged, Monitor
+from mixmatrix.matrix.preflight import build
+from mixmatrix.registry.seeding import reseed
+from mixmatrix.tasks.base import Task
+from mixmatrix.tasks.data import TaskData
+from mixmatrix.tasks.settings import TrainSettings
+
+
+def device_of(train: TrainSettings) -> str:
+    """The kind of device that the settings ask for, or else the best one present."""
+    present = torch.accelerator.current_accelerator(check_available=True)
+    return train.device if train.device != "auto" else present.type if present else "cpu"
+
+
+def train(cell: Cell, live: bool, cores: int, folder: Path, emit: Emit) -> Outcome:
+    """Leaves the checkpoint and the task's previews in `folder`."""
+    started, resident = time.perf_counter(), _peak_resident_bytes()
+    threads = cell.setup.settings["train"]["threads"] or cores
+    with _quiet_lightning(), _threads(threads):
+        task, info = build(cell, live)
+        settings: TrainSettings = task.settings.train
+        device = torch.device(device_of(settings))
+        data = task.Data(task.settings, info, cell.seed)
+        monitor = Monitor(cell.seed, settings.total_steps(len(info.splits["train"])), settings.passes, emit)
+        trainer = _trainer(settings, device, monitor, validates="val" in info.splits)
+        hardware = _hardware(device, threads)
+        try:
+            trainer.fit(task, datamodule=data)
+            if "val" in info.splits and monitor.validated_at != monitor.steps:
+                trainer.validate(task, datamodule=data, verbose=False)
+            if "test" in info.splits:
+                trainer.test(task, datamodule=data, verbose=False)
+        except Diverged as error:
+            return Outcome("diverged", str(error), monitor.step, hardware=hardware)
+
+        metrics = {
+            "score": monitor.scores[info.scored_split][task.metric],
+            "cost/step_time_ms": monitor.step_time_ms,
+            "cost/seconds": time.perf_counter() - started,
+        }
+        if device.type != "mps":  # which keeps no peak
+            peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else _peak_resident_bytes() - resident
+            metrics["cost/peak_memory_mb"] = peak / 2**20
+        save_checkpoint(cell, task, folder / "checkpoint.pt")
+        notes = _preview(task, data, device, folder)
+    return Outcome("finished", step=monitor.steps, metrics=metrics, notes=notes, hardware=hardware)
+
+
+def _trainer(train: TrainSettings, device: torch.device, monitor: Monitor, validates: bool) -> Trainer:
+    precision: Literal["32-true", "bf16-mixed", "16-mixed"] = "32-true"
+    if train.precision == "mixed" and device.type == "cuda":
+        precision = "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
+    return Trainer(
+        accelerator=device.type,
+        devices=1,
+        precision=precision,
+        max_steps=monitor.steps,
+        accumulate_grad_batches=train.passes,
+        gradient_clip_val=train.clip,
+        val_check_interval=-(-monitor.steps // train.validations) * train.passes,
+        limit_val_batches=None if validates else 0,
+        num_sanity_val_steps=0,
+        inference_mode=False,  # a tensor that a mixer caches in inference mode cannot be trained with afterwards
+        callbacks=[monitor],
+        plugins=[LightningEnvironment()],  # one process, even inside a Slurm job
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+
+
+def _preview(task: Task, data: TaskData, device: torch.device, folder: Path) -> tuple[str, ...]:
+    """A picture that fails is noted, and does not cost the cell its score."""
+    try:
+        reseed(data.seed, "preview", device=device)
+        batch = task.transfer_batch_to_device(data.preview_batch(), device, 0)
+        with torch.no_grad():
+            task.to(device).eval().preview(batch, folder)
+    except Exception as error:
+        traceback.print_exc()
+        return (f"the preview failed: {one_line(error)}",)
+    return ()
+
+
+def _hardware(device: torch.device, threads: int) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name()
+    return f"{device.type}, {platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, threads: {threads}"
+
+
+def _peak_resident_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def _quiet_lightning() -> Iterator[None]:
+    logger = logging.getLogger("pytorch_lightning")
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", category=PossibleUserWarning)
+            warnings.filterwarnings("ignore", message=".*LeafSpec.*")
+            yield
+    finally:
+        logger.setLevel(level)

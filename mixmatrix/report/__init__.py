@@ -1,0 +1,1 @@
+"""The comparison, read from the store."""

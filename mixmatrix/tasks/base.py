@@ -1,0 +1,97 @@
+"""The model side of a task, and the training loop that all tasks share."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from pytorch_lightning import LightningModule
+from torch import Tensor, nn
+from torchmetrics import Metric, MetricCollection
+
+from mixmatrix.mixers.collector import collecting, layer_means
+from mixmatrix.tasks.data import TaskData
+from mixmatrix.tasks.schedule import lr_factor
+from mixmatrix.tasks.settings import TaskSettings
+
+
+class Task(LightningModule):
+    """A model with a `Slot` wherever it would have attention, with its loss and its metrics.
+
+    A subclass sets the class attributes, builds its model and `self.metrics` in `__init__`, and defines `loss` and
+    `evaluate`. The slots are filled after `__init__`, so a task never learns which mixer is under test.
+    """
+
+    Settings: ClassVar[type[TaskSettings]] = TaskSettings
+    Data: ClassVar[type[TaskData]]
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"quick": {}}  # nested like `Settings`
+    sizes: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # the `model` settings that `model.size=NAME` stands for
+    metric: ClassVar[str]  # the key of `scores()` that mixers are ranked by
+    higher_is_better: ClassVar[bool]
+
+    metrics: Metric | MetricCollection
+
+    def __init__(self, settings: Any, facts: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.settings, self.facts = settings, facts
+
+    def loss(self, batch: Any) -> Tensor:
+        """The mean training loss of a batch."""
+        raise NotImplementedError(f"{type(self).__name__} must define loss(batch)")
+
+    def evaluate(self, batch: Any) -> None:
+        """Update `self.metrics` with a batch of the validation or test split."""
+        raise NotImplementedError(f"{type(self).__name__} must define evaluate(batch)")
+
+    def scores(self) -> dict[str, float]:
+        """The metrics over all the batches that `evaluate` has seen."""
+        values = self.metrics.compute()
+        named = values if isinstance(values, Mapping) else {self.metric: values}
+        return {name: float(value) for name, value in named.items()}
+
+    def preview(self, batch: Any, folder: Path) -> None:
+        """Write pictures or samples of the trained model's predictions into `folder`, which joins the run."""
+
+    def training_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
+        with collecting() as collector:
+            loss = self.loss(batch)
+        extra = layer_means(collector.losses)
+        reported = {**extra, **layer_means(collector.statistics), "loss": loss}
+        return {"loss": sum(extra.values(), loss)} | {f"train/{name}": v.detach() for name, v in reported.items()}
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        self.evaluate(batch)
+
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        self.evaluate(batch)
+
+    def on_validation_epoch_start(self) -> None:
+        self.metrics.reset()
+
+    def on_test_epoch_start(self) -> None:
+        self.metrics.reset()
+
+    def configure_optimizers(self) -> Any:
+        train = self.settings.train
+        spared = _spared_from_decay(self)
+        learned = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+        groups = [
+            {"params": [w for name, w in learned.items() if name not in spared], "weight_decay": train.weight_decay},
+            {"params": [w for name, w in learned.items() if name in spared], "weight_decay": 0.0},
+        ]
+        # The fused kernel takes no complex weights, and Lightning cannot clip it under float16 loss scaling.
+        fused = self.trainer.precision != "16-mixed" and all(w.is_floating_point() for w in learned.values())
+        optimizer = torch.optim.AdamW(groups, lr=train.lr, betas=train.betas, fused=fused)
+        factor = functools.partial(lr_factor, train, self.trainer.max_steps)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+
+def _spared_from_decay(model: nn.Module) -> set[str]:
+    """Biases and gains, and whatever a module lists in its `no_weight_decay()`."""
+    spared = {name for name, weight in model.named_parameters() if weight.ndim < 2}
+    for path, module in model.named_modules():
+        if callable(listed := getattr(module, "no_weight_decay", None)):
+            spared |= {f"{path}.{name}".lstrip(".") for name in listed()}
+    return spared

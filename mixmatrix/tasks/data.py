@@ -1,0 +1,100 @@
+"""The data side of a task."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from pytorch_lightning import LightningDataModule
+from torch.utils.data import DataLoader, default_collate
+
+from mixmatrix.errors import UsageError
+from mixmatrix.tasks.batches import Samples, TrainingBatches, Transformed
+
+PREVIEW_SAMPLES = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataInfo:
+    """A data set that has been checked. It is pickled to every cell, so large splits hold paths and not contents."""
+
+    name: str
+    fingerprint: str  # changes with the contents, and not with the path
+    splits: Mapping[str, Samples]  # "train", and "val" or "test" or both
+    facts: Mapping[str, Any] = field(default_factory=dict)  # what the model needs, in plain types; checkpointed
+    notes: Sequence[str] = ()  # what a reader of the score should know, such as samples left out
+    sample: bool = False  # a trial, and no evidence about a benchmark
+
+    def __post_init__(self) -> None:
+        if set(self.splits) - {"val", "test"} != {"train"} or len(self.splits) < 2:
+            raise UsageError(f"{self.name} needs the splits train and val or test, and has {', '.join(self.splits)}")
+        for split, samples in self.splits.items():
+            if len(samples) == 0:
+                raise UsageError(f"{self.name} is too small: its {split} split has no samples")
+
+    @property
+    def scored_split(self) -> str:
+        return "test" if "test" in self.splits else "val"
+
+
+class TaskData(LightningDataModule):
+    """Finds a task's data and turns it into batches. A subclass defines `describe`, and may define the next two."""
+
+    def __init__(self, settings: Any, info: DataInfo, seed: int) -> None:
+        super().__init__()
+        self.settings, self.info, self.seed = settings, info, seed
+
+    @classmethod
+    def describe(cls, settings: Any) -> DataInfo:
+        """Check the data and build any cache, once for a whole matrix. Raise `UsageError` for bad data."""
+        raise NotImplementedError(f"{cls.__name__} must define the class method describe(settings)")
+
+    def transform(self, sample: Any, training: bool) -> Any:
+        """Prepare one sample. In training, the global random generators are seeded for this sample and step."""
+        return sample
+
+    def collate(self, samples: list[Any]) -> Any:
+        return default_collate(samples)
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        batches = TrainingBatches(len(self.info.splits["train"]), self.settings.train, self.seed)
+        return self._loader("train", batch_sampler=batches)
+
+    def val_dataloader(self) -> DataLoader[Any] | list[Any]:
+        return self._evaluation_loader("val") if "val" in self.info.splits else []
+
+    def test_dataloader(self) -> DataLoader[Any]:
+        return self._evaluation_loader("test")
+
+    def preview_batch(self) -> Any:
+        """A few samples, spread evenly over the scored split."""
+        samples = self._dataset(self.info.scored_split)
+        count = min(PREVIEW_SAMPLES, len(samples), self._pass_size)
+        return self.collate([samples[int(index)] for index in np.linspace(0, len(samples) - 1, count)])
+
+    @property
+    def _pass_size(self) -> int:
+        return self.settings.train.batch_size // self.settings.train.passes
+
+    def _dataset(self, split: str) -> Transformed:
+        return Transformed(self.info.splits[split], self.transform, self.seed)
+
+    def _evaluation_loader(self, split: str) -> DataLoader[Any]:
+        return self._loader(split, batch_size=self._pass_size)
+
+    def _loader(self, split: str, **batching: Any) -> DataLoader[Any]:
+        workers = min(self.settings.data.workers, usable_cores())
+        return DataLoader(
+            self._dataset(split),
+            collate_fn=self.collate,
+            num_workers=workers,
+            multiprocessing_context="fork" if workers else None,
+            pin_memory=self.trainer is not None and self.trainer.strategy.root_device.type == "cuda",
+            **batching,
+        )
+
+
+def usable_cores() -> int:
+    """Those that this process may run on, which under a cluster's scheduler are fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,59 @@
+"""Labelled images, resized and augmented for the classifier."""
+
+import functools
+import random
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from mixmatrix.tasks.data import DataInfo, TaskData
+from mixmatrix.tasks.imagenet.sample import scattered_digits
+from mixmatrix.tasks.imagenet.settings import ImageNetSettings
+from mixmatrix.tasks.reading.labelled import describe_labelled_images
+from mixmatrix.tasks.reading.sources import locate
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_MEAN, _STD = (np.array(values, dtype=np.float32)[:, None, None] for values in (MEAN, STD))
+
+
+class ImageNetData(TaskData):
+    settings: ImageNetSettings
+
+    @classmethod
+    def describe(cls, settings: ImageNetSettings) -> DataInfo:
+        return describe_labelled_images(locate(settings.data, "scattered digits", scattered_digits), settings.data)
+
+    def transform(self, sample: tuple[Image.Image, int], training: bool) -> tuple[Tensor, int]:
+        image, label = sample
+        policy, (height, width) = self.settings.augment.policy, self.settings.model.shape
+        if policy == "deit":
+            return self._deit[training](image), label
+        if training and policy == "overhead":  # a view from above has no up
+            image = image.rotate(90 * random.randrange(4), expand=True)
+        if training and policy != "none" and random.random() < 0.5:
+            image = ImageOps.mirror(image)
+        if image.size != (width, height):
+            image = ImageOps.fit(image, (width, height))
+        pixels = np.asarray(image).transpose(2, 0, 1).astype(np.float32, order="C")
+        return torch.from_numpy((pixels / 255 - _MEAN) / _STD), label
+
+    @functools.cached_property
+    def _deit(self) -> dict[bool, Callable[[Image.Image], Tensor]]:
+        """DeiT's transforms for training and for evaluation, as its authors take them from timm."""
+        from timm.data import create_transform
+
+        common = {"input_size": (3, *self.settings.model.shape), "interpolation": "bicubic", "mean": MEAN, "std": STD}
+        return {
+            True: create_transform(
+                **common, is_training=True, auto_augment="rand-m9-mstd0.5-inc1", re_prob=0.25, re_mode="pixel"
+            ),
+            False: create_transform(**common, crop_pct=224 / 256),
+        }
+
+
+def as_picture(image: Tensor) -> np.ndarray:
+    """A normalised image [3, H, W] as [H, W, 3] in 0 to 1."""
+    return (image.float().cpu().numpy() * _STD + _MEAN).clip(0, 1).transpose(1, 2, 0)

@@ -1,0 +1,55 @@
+"""DeiT (Touvron et al., arXiv 2012.12877), without the distillation token.
+
+It departs from the paper in one way by default: it reads the mean of the patches, since a local mixer cannot write
+to a class token. `readout="published"` restores the token.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mixmatrix.mixers.layout import Layout
+from mixmatrix.mixers.site import Site
+from mixmatrix.tasks.blocks import Transformer, initialise
+from mixmatrix.tasks.imagenet.settings import ViTSettings
+
+INIT_STD = 0.02
+
+
+class ViT(nn.Module):
+    def __init__(self, settings: ViTSettings, classes: int) -> None:
+        super().__init__()
+        dim, (height, width) = settings.dim, settings.shape
+        self.grid = (height // settings.patch, width // settings.patch)
+        self.prefix = int(settings.readout == "published")
+        length = self.prefix + self.grid[0] * self.grid[1]
+
+        self.patches = nn.Conv2d(3, dim, settings.patch, stride=settings.patch)
+        self.class_token = nn.Parameter(INIT_STD * torch.randn(1, 1, dim)) if self.prefix else None
+        self.positions = nn.Parameter(INIT_STD * torch.randn(1, length, dim))
+        site = Site(dim=dim, heads=settings.heads, depth=settings.depth, grid_dims=2, max_len=length, init_std=INIT_STD)
+        uses = ["prefix"] if self.prefix else []
+        self.encoder = Transformer(site, uses, mlp_ratio=settings.mlp_ratio, eps=1e-6, drop_path=settings.drop_path)
+        self.head = nn.Linear(dim, classes)
+        initialise(self.head, INIT_STD)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """[B, 3, height, width] -> logits [B, classes]."""
+        patches = self.patches(images)
+        B, _, rows, columns = patches.shape
+        x = patches.flatten(2).mT
+        if self.class_token is not None:
+            x = torch.cat([self.class_token.expand(B, -1, -1), x], dim=1)
+        x = (x + self._positions((rows, columns))).contiguous()
+        x = self.encoder(x, Layout(grid=(rows, columns), prefix=self.prefix))
+        return self.head(x[:, 0] if self.prefix else x.mean(1))
+
+    def _positions(self, grid: tuple[int, int]) -> Tensor:
+        if grid == self.grid:
+            return self.positions
+        table = self.positions[:, self.prefix :].mT.unflatten(2, self.grid)
+        resized = F.interpolate(table, grid, mode="bicubic", antialias=True).flatten(2).mT
+        return torch.cat([self.positions[:, : self.prefix], resized], dim=1)
+
+    def no_weight_decay(self) -> set[str]:
+        return {"class_token", "positions"}

@@ -1,0 +1,44 @@
+"""What can be set on the image classification task."""
+
+from typing import Literal, Self
+
+from pydantic import NonNegativeFloat, PositiveInt, model_validator
+
+from mixmatrix.tasks.reading.labelled import LabelledImageSettings
+from mixmatrix.tasks.settings import Probability, Section, TaskSettings, TransformerSettings
+
+
+class ViTSettings(TransformerSettings):
+    image_size: PositiveInt | tuple[PositiveInt, PositiveInt] = 224  # a side, or [height, width]
+    patch: PositiveInt = 16
+    drop_path: Probability = 0
+    readout: Literal["pooled", "published"] = "pooled"  # the mean of the patches, or a class token
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (self.image_size, self.image_size) if isinstance(self.image_size, int) else self.image_size
+
+    @model_validator(mode="after")
+    def _patches_tile_the_image(self) -> Self:
+        if any(side % self.patch for side in self.shape):
+            raise ValueError(f"patch={self.patch} must divide image_size={self.image_size}")
+        return self
+
+
+class AugmentSettings(Section):
+    policy: Literal["none", "mirror", "overhead", "deit"] = "none"
+    mixup: NonNegativeFloat = 0  # the Beta distribution's alpha
+    cutmix: NonNegativeFloat = 0
+    smoothing: Probability = 0
+
+
+class ImageNetSettings(TaskSettings):
+    data: LabelledImageSettings = LabelledImageSettings()
+    model: ViTSettings = ViTSettings()
+    augment: AugmentSettings = AugmentSettings()
+
+    @model_validator(mode="after")
+    def _images_pair_up(self) -> Self:
+        if (self.augment.mixup or self.augment.cutmix) and self.train.batch_size // self.train.passes % 2:
+            raise ValueError("mixup and cutmix blend pairs, so train.batch_size and train.micro_batch must be even")
+        return self

@@ -1,0 +1,73 @@
+"""The task `imagenet`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch.nn.functional as F
+from matplotlib.figure import Figure
+from torch import Tensor
+from torchmetrics import MeanMetric, Metric, MetricCollection
+from torchmetrics.classification import MulticlassAccuracy
+
+from mixmatrix.configs import task_config
+from mixmatrix.registry.catalog import register_task
+from mixmatrix.tasks.base import Task
+from mixmatrix.tasks.imagenet.data import ImageNetData, as_picture
+from mixmatrix.tasks.imagenet.model import ViT
+from mixmatrix.tasks.imagenet.settings import ImageNetSettings
+
+Batch = tuple[Tensor, Tensor]  # images [B, 3, H, W] and labels [B]
+
+_CONFIG = task_config("imagenet")
+
+
+@register_task("imagenet")
+class ImageClassification(Task):
+    """Image classification with DeiT."""
+
+    version = 1
+    Settings, Data = ImageNetSettings, ImageNetData
+    presets, sizes = _CONFIG["presets"], _CONFIG["sizes"]
+    metric, higher_is_better = "top1", True
+
+    metrics: MetricCollection
+
+    def __init__(self, settings: ImageNetSettings, facts: Mapping[str, Any]) -> None:
+        super().__init__(settings, facts)
+        classes, augment = len(facts["classes"]), settings.augment
+        self.model = ViT(settings.model, classes)
+        metrics: dict[str, Metric | MetricCollection] = {
+            f"top{k}": MulticlassAccuracy(classes, top_k=k, average="micro") for k in (1, 5) if k < classes
+        }
+        self.metrics = MetricCollection(metrics | {"loss": MeanMetric(nan_strategy="disable")}, compute_groups=False)
+        self.blend = None
+        if augment.mixup or augment.cutmix:
+            from timm.data import Mixup
+
+            self.blend = Mixup(augment.mixup, augment.cutmix, label_smoothing=0, num_classes=classes)
+
+    def loss(self, batch: Batch) -> Tensor:
+        images, targets = self.blend(*batch) if self.blend else batch
+        return F.cross_entropy(self.model(images), targets, label_smoothing=self.settings.augment.smoothing)
+
+    def evaluate(self, batch: Batch) -> None:
+        images, labels = batch
+        logits = self.model(images).float()
+        for name, metric in self.metrics.items():
+            if name == "loss":
+                metric.update(F.cross_entropy(logits, labels, reduction="none"))
+            else:
+                metric.update(logits, labels)
+
+    def preview(self, batch: Batch, folder: Path) -> None:
+        images, labels = batch
+        confidence, predicted = self.model(images).softmax(1).max(1)
+        names = [name[:22] for name in self.facts["classes"]]
+        figure = Figure(figsize=(8, 2.3 * -(-len(images) // 4)), layout="constrained")
+        for index, (guess, truth) in enumerate(zip(predicted.tolist(), labels.tolist(), strict=True)):
+            axes = figure.add_subplot(-(-len(images) // 4), 4, index + 1, xticks=[], yticks=[])
+            axes.imshow(as_picture(images[index]))
+            title = f"truth: {names[truth]}\n{names[guess]} ({confidence[index]:.0%})"
+            axes.set_title(title, fontsize=9, color="black" if guess == truth else "tab:red", parse_math=False)
+        figure.savefig(folder / "predictions.png")

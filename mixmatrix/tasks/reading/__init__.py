@@ -1,0 +1,1 @@
+"""Finding, checking and caching data, for every task."""

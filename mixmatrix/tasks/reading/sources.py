@@ -1,0 +1,110 @@
+"""Where a task's data is, and which files belong to which split."""
+
+import os
+import re
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from mixmatrix.errors import UsageError
+from mixmatrix.tasks.settings import DataSettings
+
+SPLIT_WORDS = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "dev": "val",
+    "test": "test",
+    "testing": "test",
+}
+_HUB_ID = re.compile(r"(?P<owner>\w[\w.-]*)/\w[\w.-]*(:[\w.-]+)?")
+_DATA_SUFFIXES = {".txt", ".jsonl", ".parquet", ".csv", ".tsv", ".bin", ".npy", ".json"}
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    path: Path | None  # None for a data set on the Hugging Face Hub, whose id is `name`
+    sample: bool = False
+
+
+def locate(data: DataSettings, sample_name: str, build_sample: Callable[[], Path]) -> Source:
+    if data.path is None:
+        if not data.sample:
+            raise UsageError("this preset has no data of its own; say where yours is with --data TASK=PATH")
+        return Source(sample_name, build_sample(), sample=True)
+    path = Path(os.path.abspath(os.path.expanduser(data.path)))
+    if path.exists():
+        return Source(path.name, path)
+    hub = _HUB_ID.fullmatch(data.path)
+    if hub and not Path(hub["owner"]).exists() and path.suffix not in _DATA_SUFFIXES:
+        return Source(data.path, None)
+    raise UsageError(f"{path} does not exist; give a folder, a file, or OWNER/NAME on the Hugging Face Hub")
+
+
+def is_hidden(name: str) -> bool:
+    """What operating systems, archivers and notebooks leave among people's files."""
+    return name.startswith(".") or name in ("__MACOSX", "Thumbs.db", "desktop.ini")
+
+
+def entries(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not is_hidden(path.name))
+
+
+def files_under(root: Path, suffixes: Collection[str] | None = None) -> list[Path]:
+    """The visible files below a folder in sorted order, or `root` itself if it is a file."""
+    found = [root] if root.is_file() else []
+    for folder, subfolders, names in os.walk(root, onerror=_refuse_unreadable, followlinks=True) if not found else ():
+        subfolders[:] = [name for name in subfolders if not is_hidden(name)]
+        found += [Path(folder, name) for name in names if not is_hidden(name)]
+    return sorted((path for path in found if suffixes is None or path.suffix.lower() in suffixes), key=str)
+
+
+def files_by_split(root: Path, files: Iterable[Path]) -> dict[str, list[Path]]:
+    """Group files by the word train, val or test in their folders or names. With no such word, all are train."""
+    groups: dict[str | None, list[Path]] = {}
+    for path in files:
+        groups.setdefault(_split_named_in(path.relative_to(root)), []).append(path)
+    named = {split: paths for split, paths in groups.items() if split}
+    if not named:
+        return {"train": groups[None]}
+    if None in groups:
+        example = next(iter(named.values()))[0]
+        raise UsageError(
+            f"{example} is named for a split and {groups[None][0]} is not; put train, val or test in the name or "
+            "folder of every file, or of none"
+        )
+    if "train" not in named:
+        raise UsageError(
+            f"{root} has files for {' and '.join(named)} but none for train; add one, or name a single file to "
+            "train on, and a part of it is held out"
+        )
+    return named
+
+
+def read_text(path: Path, encoding: str) -> str:
+    try:
+        return path.read_text(encoding)
+    except UnicodeError as error:
+        raise wrong_encoding(path, encoding) from error
+
+
+def wrong_encoding(path: Path, encoding: str) -> UsageError:
+    return UsageError(
+        f"{path} is not {encoding.removesuffix('-sig')} text; save it as UTF-8, or name its encoding, as in "
+        "--set data.encoding=cp1252 or utf-16"
+    )
+
+
+def _split_named_in(relative: Path) -> str | None:
+    for part in relative.parts:
+        splits = {SPLIT_WORDS[word] for word in re.findall("[a-z]+", part.lower()) if word in SPLIT_WORDS}
+        if len(splits) == 1:
+            return splits.pop()
+    return None
+
+
+def _refuse_unreadable(error: OSError) -> None:
+    raise UsageError(f"{error.filename} cannot be read: {error.strerror}")

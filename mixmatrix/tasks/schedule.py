@@ -1,0 +1,31 @@
+"""The learning rate over a run. Every length is a fraction of the run, so a shortened recipe keeps its shape."""
+
+import math
+
+from mixmatrix.tasks.settings import TrainSettings
+
+
+def lr_factor(train: TrainSettings, steps: int, step: int) -> float:
+    """The multiple of `train.lr` that step number `step`, counted from 0, uses."""
+    if train.schedule == "stepped_cosine":  # DeiT's: constant within an epoch, and the cosine starts at step 0
+        done = math.floor(step * train.epochs / steps) / train.epochs
+        if done < train.warmup:
+            return _between(train.initial_lr, 1, done / train.warmup)
+        return _between(train.final_lr, 1, _half_cosine(done))
+
+    warm = round(train.warmup * steps)
+    if step < warm:
+        return _between(train.initial_lr, 1, (step + 1) / warm)
+    if train.schedule == "cosine":
+        return _between(train.final_lr, 1, _half_cosine((step - warm) / max(steps - warm, 1)))
+    if train.schedule == "trapezoid":  # level, then a straight fall over the last half
+        return _between(train.final_lr, 1, min(1, 2 * (steps - step) / steps))
+    return 1
+
+
+def _between(low: float, high: float, share: float) -> float:
+    return low + (high - low) * share
+
+
+def _half_cosine(done: float) -> float:
+    return (1 + math.cos(math.pi * done)) / 2

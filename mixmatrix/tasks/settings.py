@@ -1,0 +1,99 @@
+"""The settings that every task has. A task adds its own by subclassing."""
+
+import codecs
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Probability = Annotated[float, Field(ge=0, lt=1)]
+
+# Settings that say where and how fast a cell runs. They are no part of its identity.
+OPERATIONAL = {"data": {"path", "sample", "workers"}, "train": {"device", "threads"}}
+
+
+class Section(BaseModel):
+    """A group of typed settings, each reached as `--set SECTION.NAME=VALUE`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class DataSettings(Section):
+    path: str | None = None  # a folder, a file, or OWNER/NAME[:SUBSET] on the Hugging Face Hub
+    sample: bool = False  # with no path, use the task's sample data
+    encoding: str = "utf-8-sig"  # of text and label files; this one is UTF-8 with or without a byte-order mark
+    workers: NonNegativeInt = 0  # loader processes, at most one a core
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        try:
+            return "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
+        except LookupError:
+            raise ValueError("should be an encoding such as utf-8, utf-16 or cp1252") from None
+
+
+class TrainSettings(Section):
+    steps: PositiveInt | None = None  # optimiser steps; overrides epochs
+    epochs: PositiveFloat = 1
+    batch_size: PositiveInt = 32  # samples in one optimiser step
+    micro_batch: PositiveInt | None = None  # the most in one forward pass; gradients are accumulated
+    repeats: PositiveInt = 1  # times that each drawn sample appears; an epoch keeps its length
+
+    lr: PositiveFloat = 1e-3
+    schedule: Literal["trapezoid", "cosine", "stepped_cosine", "constant"] = "trapezoid"
+    warmup: Probability = 0.05  # of the steps
+    initial_lr: Fraction = 0  # of lr
+    final_lr: Fraction = 0  # of lr
+    betas: tuple[Probability, Probability] = (0.9, 0.98)
+    weight_decay: NonNegativeFloat = 0.01
+    clip: PositiveFloat | None = 1.0  # the gradient's norm
+
+    validations: PositiveInt = 4  # passes over the validation split, evenly spaced, the last at the end
+    precision: Literal["32", "mixed"] = "32"  # mixed applies on CUDA only
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    threads: PositiveInt | None = None  # by default the cell's share of the cores
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _as_word(cls, value: object) -> str:
+        return str(value)
+
+    @property
+    def passes(self) -> int:
+        """Forward passes in a step: the fewest that divide the batch evenly and keep within `micro_batch`."""
+        fewest = -(-self.batch_size // (self.micro_batch or self.batch_size))
+        return next(count for count in range(fewest, self.batch_size + 1) if self.batch_size % count == 0)
+
+    def total_steps(self, samples: int) -> int:
+        return self.steps or max(1, round(self.epochs * samples / self.batch_size))
+
+
+class TransformerSettings(Section):
+    dim: PositiveInt = 64
+    depth: PositiveInt = 2
+    heads: PositiveInt = 4
+    mlp_ratio: PositiveFloat = 4
+
+    @model_validator(mode="after")
+    def _heads_divide_dim(self) -> Self:
+        if self.dim % self.heads:
+            raise ValueError(f"heads={self.heads} must divide dim={self.dim}")
+        return self
+
+
+class TaskSettings(Section):
+    """All the settings of a task: `data`, `train`, and any further `Section` that a subclass adds."""
+
+    data: DataSettings = DataSettings()
+    train: TrainSettings = TrainSettings()

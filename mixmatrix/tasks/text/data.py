@@ -1,0 +1,54 @@
+"""Text from any supported source, as windows of tokens."""
+
+from pathlib import Path
+
+from mixmatrix.errors import UsageError
+from mixmatrix.tasks.data import DataInfo, TaskData
+from mixmatrix.tasks.reading.cache import cached
+from mixmatrix.tasks.reading.sources import files_under, locate
+from mixmatrix.tasks.text import shards
+from mixmatrix.tasks.text.documents import open_corpus
+from mixmatrix.tasks.text.settings import TextSettings
+from mixmatrix.tasks.text.tokenise import tokenise
+from mixmatrix.tasks.text.tokenizer import load_tokenizer
+from mixmatrix.tasks.text.tokens import Windows
+
+
+class TextData(TaskData):
+    @classmethod
+    def describe(cls, settings: TextSettings) -> DataInfo:
+        data = settings.data
+        source = locate(data, "Python's help topics", _help_topics)
+        if source.path and (files := files_under(source.path, shards.SUFFIXES)):
+            tokenizer = load_tokenizer(data.tokenizer)
+            corpus = shards.read_shards(source.path, files, tokenizer, data)
+        else:
+            documents = open_corpus(source, data)
+            tokenizer = load_tokenizer(data.tokenizer)
+            corpus = tokenise(documents, tokenizer, data)
+        for split, size in corpus.scored_bytes.items():
+            if not size:
+                raise UsageError(f"{source.name} is too small: its {split} split has no text")
+        return DataInfo(
+            name=source.name,
+            fingerprint=corpus.fingerprint,
+            splits={
+                split: Windows(parts, settings.model.context, corpus.scored_bytes.get(split, 0))
+                for split, parts in corpus.splits.items()
+            },
+            facts={"vocabulary": tokenizer.size},
+            notes=corpus.notes,
+            sample=source.sample,
+        )
+
+
+def _help_topics() -> Path:
+    """The sample data: the language reference that CPython carries for help(). It differs between releases."""
+    from pydoc_data.topics import topics
+
+    text = "\n".join(topics[name] for name in sorted(topics)).encode()
+
+    def write(folder: Path) -> None:
+        (folder / "input.txt").write_bytes(text)
+
+    return cached("sample-text", text, write)

@@ -1,0 +1,92 @@
+"""Text files, JSON Lines and tables as streams of text, which are never held in memory whole."""
+
+import functools
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from mixmatrix.errors import UsageError
+from mixmatrix.tasks.reading.cache import file_stamp
+from mixmatrix.tasks.reading.sources import Source, files_by_split, files_under, wrong_encoding
+from mixmatrix.tasks.reading.tables import Table, choose_column, open_tables, table_stamp
+from mixmatrix.tasks.text.settings import CorpusSettings
+
+JSON_LINES = {".jsonl", ".ndjson", ".json"}
+PLAIN_TEXT = {".txt", ".text", ".md", ".rst", ".raw", ".tokens"}
+_ABOUT_THE_DATA = {"readme", "license", "licence", "dataset_info", "dataset_infos"}
+_PIECE = 1 << 20  # characters
+
+
+class Piece(NamedTuple):
+    text: str
+    starts_document: bool
+
+
+class Corpus(NamedTuple):
+    splits: dict[str, Callable[[], Iterator[Piece]]]  # each call reads the split again
+    stamp: object  # changes when the text does
+
+
+def open_corpus(source: Source, data: CorpusSettings) -> Corpus:
+    """Each file of plain text is one document, and so is each row of a table or of JSON Lines."""
+    if (tables := open_tables(source)) is not None:
+        return Corpus(
+            {split: functools.partial(_table_pieces, table, data.text_column) for split, table in tables.items()},
+            {split: table_stamp(table) for split, table in tables.items()},
+        )
+    root = source.path
+    assert root is not None
+    files = [root] if root.is_file() else files_under(root, JSON_LINES | PLAIN_TEXT)
+    files = [path for path in files if path == root or path.stem.lower() not in _ABOUT_THE_DATA]
+    if not files:
+        raise UsageError(f"{root} holds no text; expected .txt, .jsonl or .parquet files, or .bin or .npy token shards")
+    groups = files_by_split(root, files)
+    return Corpus(
+        {split: functools.partial(_file_pieces, paths, data) for split, paths in groups.items()},
+        {split: file_stamp(paths) for split, paths in groups.items()},
+    )
+
+
+def _table_pieces(table: Table, column: str | None) -> Iterator[Piece]:
+    strings = [field.name for field in table.data.schema if str(field.type).endswith("string")]
+    column = choose_column(table, ["text"] if "text" in strings else strings, column, "text_column")
+    if column not in strings:
+        raise UsageError(f"the column {column!r} does not hold text; name another with --set data.text_column=NAME")
+    for batch in table.select_columns(column).iter(1000):
+        yield from (Piece(text, True) for text in batch[column] if text)
+
+
+def _file_pieces(paths: list[Path], data: CorpusSettings) -> Iterator[Piece]:
+    for path in paths:
+        try:
+            with path.open(encoding=data.encoding) as file:
+                if path.suffix.lower() in JSON_LINES:
+                    rows = (_row_text(line, f"{path}, line {n}", data) for n, line in enumerate(file, 1))
+                    yield from (Piece(text, True) for text in rows if text)
+                    continue
+                # Cut at line ends, where a tokenizer would cut anyway.
+                for number, text in enumerate(iter(lambda: file.read(_PIECE) + file.readline(_PIECE), "")):
+                    if "\0" in text:  # binary, or UTF-16 with no byte-order mark
+                        raise wrong_encoding(path, data.encoding)
+                    yield Piece(text, number == 0)
+        except UnicodeError as error:
+            raise wrong_encoding(path, data.encoding) from error
+
+
+def _row_text(line: str, place: str, data: CorpusSettings) -> str:
+    if not line.strip():
+        return ""
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f'{place} is not JSON; each line must be one object, such as {{"text": "..."}}') from error
+    key = data.text_column or "text"
+    if not isinstance(row, dict) or not isinstance(row.get(key), str):
+        has = f", only {', '.join(row)}" if isinstance(row, dict) and row and key not in row else ""
+        raise UsageError(f"{place} has no text under {key!r}{has}; name the field with --set data.text_column=NAME")
+    try:
+        row[key].encode()
+    except UnicodeError as error:
+        raise UsageError(f"{place} has half of a surrogate pair, which is no character; remove it") from error
+    return row[key]

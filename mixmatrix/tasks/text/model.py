@@ -1,0 +1,58 @@
+"""GPT-2 (Radford et al., 2019), initialised as in nanoGPT."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mixmatrix.mixers.base import State
+from mixmatrix.mixers.site import Site
+from mixmatrix.tasks.blocks import Transformer
+from mixmatrix.tasks.text.settings import GPTSettings
+
+INIT_STD = 0.02
+
+
+class GPT(nn.Module):
+    def __init__(self, settings: GPTSettings, vocabulary: int) -> None:
+        super().__init__()
+        dim, self.context = settings.dim, settings.context
+        self.embedding = nn.Parameter(INIT_STD * torch.randn(vocabulary, dim))  # also the output matrix
+        self.positions = nn.Parameter(INIT_STD * torch.randn(self.context, dim)) if settings.position_table else None
+        site = Site(
+            dim=dim,
+            heads=settings.heads,
+            depth=settings.depth,
+            causal=True,
+            max_len=self.context,
+            init_std=INIT_STD,
+            out_init_std=INIT_STD / math.sqrt(2 * settings.depth),
+        )
+        self.decoder = Transformer(site, ["step"], mlp_ratio=settings.mlp_ratio, gelu="tanh")
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """[B, N] -> logits [B, N, vocabulary]."""
+        return F.linear(self.decoder(self._embed(tokens, 0)), self.embedding)
+
+    def step(self, tokens: Tensor, start: int, state: list[State] | None) -> tuple[Tensor, list[State]]:
+        """The logits of further tokens, the first of which is at position `start`, from the mixers' state."""
+        x, state = self.decoder.step(self._embed(tokens, start), state)
+        return F.linear(x, self.embedding), state
+
+    @torch.no_grad()
+    def generate(self, prompt: list[int], count: int, temperature: float) -> list[int]:
+        """Sample `count` tokens. Whenever the context is full, start again from its last half."""
+        tokens, unread, start, state = list(prompt), prompt[-self.context :], 0, None
+        for _ in range(count):
+            if start + len(unread) > self.context:
+                unread, start, state = tokens[-max(self.context // 2, 1) :], 0, None
+            logits, state = self.step(torch.tensor([unread], device=self.embedding.device), start, state)
+            start += len(unread)
+            unread = [int(torch.multinomial((logits[0, -1].float() / temperature).softmax(0), 1))]
+            tokens += unread
+        return tokens[len(prompt) :]
+
+    def _embed(self, tokens: Tensor, start: int) -> Tensor:
+        x = F.embedding(tokens, self.embedding)
+        return x if self.positions is None else x + self.positions[start : start + tokens.shape[1]]

@@ -1,0 +1,21 @@
+"""What can be set on the language modelling task."""
+
+from pydantic import PositiveInt
+
+from mixmatrix.tasks.settings import DataSettings, TaskSettings, TransformerSettings
+
+
+class CorpusSettings(DataSettings):
+    tokenizer: str = "bytes"  # or a Hugging Face tokenizer, by id or folder
+    text_column: str | None = None  # of a table or JSON Lines
+    eval_bytes: PositiveInt = 50_000_000  # the most text of val, and of test, that is scored
+
+
+class GPTSettings(TransformerSettings):
+    context: PositiveInt = 1024
+    position_table: bool = True
+
+
+class TextSettings(TaskSettings):
+    data: CorpusSettings = CorpusSettings()
+    model: GPTSettings = GPTSettings()

@@ -1,0 +1,95 @@
+"""Text that arrives tokenised, in the formats of llm.c, build-nanogpt and nanoGPT. It is read where it lies."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from mixmatrix.errors import UsageError, one_line
+from mixmatrix.tasks.reading.cache import cached, digest, file_digest, file_stamp, with_progress
+from mixmatrix.tasks.reading.sources import files_by_split
+from mixmatrix.tasks.text.settings import CorpusSettings
+from mixmatrix.tasks.text.tokenizer import Tokenizer
+from mixmatrix.tasks.text.tokens import Shard, Tokenised
+
+VERSION = 1
+SUFFIXES = {".bin", ".npy"}
+HEADER_BYTES = 1024
+DTYPE_OF_MAGIC = {20240520: "<u2", 20240801: "<u4"}
+
+
+def read_shards(root: Path, files: list[Path], tokenizer: Tokenizer, data: CorpusSettings) -> Tokenised:
+    groups = files_by_split(root, files)
+    if len(groups) == 1:
+        raise UsageError(f"token shards need a validation split: put train or val in the name of each file in {root}")
+    splits = {split: [_shard(path, tokenizer) for path in paths] for split, paths in sorted(groups.items())}
+
+    def measure(folder: Path) -> None:
+        for shard in with_progress(list(itertools.chain(*splits.values())), "checking shards"):
+            _check_vocabulary(shard, tokenizer, data.tokenizer)
+        scored = {split: _scored(splits[split], tokenizer, data.eval_bytes) for split in splits if split != "train"}
+        contents = {split: [file_digest(path) for path in paths] for split, paths in sorted(groups.items())}
+        record = {"scored": scored, "fingerprint": digest(tokenizer.size, scored, contents)}
+        (folder / "record.json").write_text(json.dumps(record))
+
+    key = (VERSION, file_stamp(files), tokenizer.fingerprint, data.eval_bytes)
+    record = json.loads((cached("shards", key, measure) / "record.json").read_bytes())
+    notes = [f"the shards are taken to hold tokens of {data.tokenizer!r} (data.tokenizer)"]
+    for split, (tokens, size) in record["scored"].items():
+        if tokens < sum(shard.tokens for shard in splits[split]):
+            splits[split] = list(_first(splits[split], tokens))
+            notes.append(f"only the first {size:,} bytes of {split} are scored (data.eval_bytes)")
+    return Tokenised(
+        splits, {split: size for split, (_, size) in record["scored"].items()}, record["fingerprint"], notes
+    )
+
+
+def _shard(path: Path, tokenizer: Tokenizer) -> Shard:
+    size = path.stat().st_size
+    if path.suffix.lower() == ".npy":
+        try:
+            array = np.load(path, mmap_mode="r")
+        except (ValueError, EOFError) as error:
+            raise UsageError(f"{path} is not a NumPy array ({one_line(error)}); write or download it again") from error
+        if array.ndim != 1 or array.dtype.kind not in "ui":
+            raise UsageError(f"{path} holds {array.dtype} of shape {array.shape}; a shard is one row of whole numbers")
+        shard = Shard(path, array.dtype.str, array.offset, len(array))
+    elif size >= HEADER_BYTES and (header := np.fromfile(path, "<i4", 3).tolist())[0] in DTYPE_OF_MAGIC:
+        shard = Shard(path, DTYPE_OF_MAGIC[header[0]], HEADER_BYTES, header[2])
+    else:
+        dtype = "<u2" if tokenizer.size <= 1 << 16 else "<u4"
+        shard = Shard(path, dtype, 0, -(-size // np.dtype(dtype).itemsize))
+    if not shard.tokens or size != shard.offset + shard.tokens * np.dtype(shard.dtype).itemsize:
+        raise UsageError(f"{path} is empty or cut short: {size:,} bytes for {shard.tokens:,} tokens; write it again")
+    return shard
+
+
+def _check_vocabulary(shard: Shard, tokenizer: Tokenizer, name: str) -> None:
+    tokens = shard.open()
+    for token in (int(tokens.max()), int(tokens.min())):
+        if not 0 <= token < tokenizer.size:
+            raise UsageError(
+                f"{shard.path} holds the token {token}, and the tokenizer {name!r} has only {tokenizer.size}; name "
+                "the one that made the shards, as in --set data.tokenizer=openai-community/gpt2"
+            )
+
+
+def _scored(shards: list[Shard], tokenizer: Tokenizer, limit: int) -> tuple[int, int]:
+    """How many tokens are scored, which is whole documents until `limit` is reached, and the bytes they predict."""
+    tokens = np.concatenate([shard.open() for shard in _first(shards, limit + 1)])
+    count, size = 1, 0  # the very first token is given, not predicted
+    for document in np.split(tokens[1:], np.flatnonzero(tokens[1:] == tokenizer.end_of_text)):
+        count += len(document)
+        size += len(tokenizer.decode(document.tolist()).encode())
+        if size >= limit:
+            break
+    return count, size
+
+
+def _first(shards: list[Shard], tokens: int) -> Iterator[Shard]:
+    for shard in shards:
+        if tokens > 0:
+            yield shard._replace(tokens=min(shard.tokens, tokens))
+        tokens -= shard.tokens

@@ -1,0 +1,77 @@
+"""The task `text`."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from mixmatrix.configs import task_config
+from mixmatrix.registry.catalog import register_task
+from mixmatrix.tasks.base import Task
+from mixmatrix.tasks.sums import Sums
+from mixmatrix.tasks.text.data import TextData
+from mixmatrix.tasks.text.model import GPT
+from mixmatrix.tasks.text.picture import draw_surprise
+from mixmatrix.tasks.text.settings import TextSettings
+from mixmatrix.tasks.text.tokenizer import load_tokenizer
+from mixmatrix.tasks.text.tokens import IGNORED
+
+Batch = tuple[Tensor, Tensor, Tensor]  # inputs and targets [B, N], and bytes [B]: see `Windows`
+
+PROMPT_TOKENS, SAMPLE_TOKENS, TEMPERATURE = 32, 200, 0.8
+_CONFIG = task_config("text")
+
+
+@register_task("text")
+class LanguageModelling(Task):
+    """Next-token prediction with GPT-2."""
+
+    version = 1
+    Settings, Data = TextSettings, TextData
+    presets, sizes = _CONFIG["presets"], _CONFIG["sizes"]
+    metric, higher_is_better = "bits_per_byte", False
+
+    def __init__(self, settings: TextSettings, facts: Mapping[str, Any]) -> None:
+        super().__init__(settings, facts)
+        self.model = GPT(settings.model, facts["vocabulary"])
+        self.metrics = Sums("nats", "tokens", "bytes")
+
+    def loss(self, batch: Batch) -> Tensor:
+        inputs, targets, _ = batch
+        return F.cross_entropy(self.model(inputs).flatten(0, 1), targets.flatten())
+
+    def evaluate(self, batch: Batch) -> None:
+        inputs, targets, size = batch
+        self.metrics.update(nats=self._nats(inputs, targets).sum(1), tokens=(targets != IGNORED).sum(1), bytes=size)
+
+    def scores(self) -> dict[str, float]:
+        total = self.metrics.compute()
+        loss = total["nats"] / total["tokens"]
+        return {
+            "bits_per_byte": float(total["nats"] / math.log(2) / total["bytes"]),
+            "loss": float(loss),
+            "perplexity": float(loss.exp()),
+        }
+
+    def preview(self, batch: Batch, folder: Path) -> None:
+        inputs, targets, _ = batch
+        tokenizer = load_tokenizer(self.settings.data.tokenizer)
+        bits = self._nats(inputs, targets) / math.log(2)
+        windows = [
+            [(tokenizer.decode([token]), cost) for token, cost in zip(tokens, costs, strict=True) if token != IGNORED]
+            for tokens, costs in zip(targets.tolist(), bits.tolist(), strict=True)
+        ]
+        draw_surprise(windows, folder / "predictions.png")
+
+        prompt = inputs[0][targets[0] != IGNORED][:PROMPT_TOKENS].tolist()
+        written = self.model.generate(prompt, SAMPLE_TOKENS, TEMPERATURE)
+        text = f"Prompt:\n{tokenizer.decode(prompt)}\n\nContinuation at temperature {TEMPERATURE}:\n"
+        (folder / "sample.txt").write_text(f"{text}{tokenizer.decode(written)}\n", encoding="utf-8")
+
+    def _nats(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        """[B, N], and zero at padding."""
+        logits = self.model(inputs).float()
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(targets)

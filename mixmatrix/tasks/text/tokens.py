@@ -1,0 +1,66 @@
+"""Files of tokens, memory-mapped and cut into the windows that the model reads."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+IGNORED = -100  # the target of padding, which cross_entropy skips
+
+
+class Shard(NamedTuple):
+    path: Path
+    dtype: str
+    offset: int  # bytes before the first token
+    tokens: int
+
+    def open(self) -> np.ndarray:
+        return np.memmap(self.path, self.dtype, "r", self.offset, (self.tokens,))
+
+
+class Tokenised(NamedTuple):
+    """A corpus as tokens. In every split, each token but the first is predicted once."""
+
+    splits: dict[str, list[Shard]]
+    scored_bytes: dict[str, int]  # of the text that val and test predict
+    fingerprint: str
+    notes: list[str]
+
+
+class Windows:
+    """Consecutive windows over the shards joined end to end, as (inputs, targets). The last is padded on the right."""
+
+    def __init__(self, shards: Sequence[Shard], context: int, total_bytes: int = 0) -> None:
+        self.shards, self.context, self.total_bytes = shards, context, total_bytes
+        self.starts = [0, *itertools.accumulate(shard.tokens for shard in shards)]
+
+    def __len__(self) -> int:
+        return -(-(self.starts[-1] - 1) // self.context) if self.starts[-1] else 0
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor, int]:
+        """The third value is the split's bytes for its first window and 0 for the rest, so it sums to the total."""
+        tokens = self._read(index * self.context, min((index + 1) * self.context + 1, self.starts[-1]))
+        inputs, targets = np.zeros(self.context, np.int64), np.full(self.context, IGNORED, np.int64)
+        inputs[: len(tokens) - 1], targets[: len(tokens) - 1] = tokens[:-1], tokens[1:]
+        return torch.from_numpy(inputs), torch.from_numpy(targets), 0 if index else self.total_bytes
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_arrays"}  # a map pickles as a copy
+
+    @functools.cached_property
+    def _arrays(self) -> list[np.ndarray]:
+        return [shard.open() for shard in self.shards]
+
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        parts = []
+        while start < stop:
+            shard = bisect.bisect_right(self.starts, start) - 1
+            parts.append(self._arrays[shard][start - self.starts[shard] : stop - self.starts[shard]])
+            start += len(parts[-1])
+        return np.concatenate(parts)
