@@ -19,12 +19,12 @@ def data_command(matrix: Matrix) -> None:
 
     from mixmatrix.matrix.setups import describe_data, resolve_settings
 
-    for task, settings in resolve_settings(tasks, matrix.preset, overrides, matrix.data).items():
+    for task, settings in resolve_settings(tasks, matrix.preset, overrides, matrix.data):
         info = describe_data(task, settings)
         lines = [
             f"{task}: {info.name}" + (f" ({TRIAL})" if info.sample else ""),
             "samples: " + ", ".join(f"{split} {len(samples):,}" for split, samples in sorted(info.splits.items())),
-            f"scored on: {info.scored_split}",
+            f"scored on: {info.scored_split}" + ("" if info.fold is None else f", fold {info.fold}"),
             *(f"{name}: {len(fact) if isinstance(fact, list) else fact}" for name, fact in info.facts.items()),
             f"fingerprint: {info.fingerprint}",
             *info.notes,

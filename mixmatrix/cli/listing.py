@@ -70,7 +70,7 @@ def _list_tasks(scratch: Path) -> list[Setup]:
         try:
             cls = task_class(name)
             smallest = "smoke" if "smoke" in cls.presets else next(iter(cls.presets))
-            setups.append(make_setup(name, smallest, resolve_settings([name], smallest, {}, {})[name], scratch))
+            setups.append(make_setup(name, smallest, resolve_settings([name], smallest, {}, {})[0][1], scratch))
             score = f"{cls.metric} {'↑' if cls.higher_is_better else '↓'}"
             rows.add_row(name, _doc(cls).partition("\n")[0], score, " ".join(cls.presets))
         except UsageError as error:
@@ -108,7 +108,7 @@ def _show_task(name: str) -> None:
     from mixmatrix.matrix.setups import resolve_settings, setting_keys, task_class
 
     cls = task_class(name)
-    presets = [flattened(resolve_settings([name], preset, {}, {})[name].model_dump()) for preset in cls.presets]
+    presets = [flattened(resolve_settings([name], preset, {}, {})[0][1].model_dump()) for preset in cls.presets]
     rows = table("setting", *cls.presets)
     for key in setting_keys(cls):
         if key in presets[0]:

@@ -37,5 +37,5 @@ def _list_cells(runner: Runner) -> None:
             parameters = fit.metrics.get("cost/parameters", 0)
             state = "; ".join(["to train", *fit.marks]) if fit.status == "finished" else f"{fit.status}: {fit.reason}"
         dataset = cell.setup.dataset + (" (sample data)" if cell.setup.sample else "")
-        cells.add_row(cell.name, dataset, f"{parameters:,.0f}" if parameters else "", state)
+        cells.add_row(cell.title, dataset, f"{parameters:,.0f}" if parameters else "", state)
     console().print(cells)

@@ -1,7 +1,7 @@
 sizes:
-  tiny: {dim: 192, heads: 3, depth: 12, mlp_ratio: 4}
-  small: {dim: 384, heads: 6, depth: 12, mlp_ratio: 4}
-  base: {dim: 768, heads: 12, depth: 12, mlp_ratio: 4}
+  tiny: {dim: 192, heads: 3, depth: 12, mlp_ratio: 4, init_std: 0.02}
+  small: {dim: 384, heads: 6, depth: 12, mlp_ratio: 4, init_std: 0.02}
+  base: {dim: 768, heads: 12, depth: 12, mlp_ratio: 4, init_std: 0.02}
 
 presets:
   smoke:
@@ -11,7 +11,7 @@ presets:
 
   quick:
     data: {sample: true}
-    model: {image_size: 64, patch: 8, dim: 64, heads: 4, depth: 2, mlp_ratio: 2}
+    model: {image_size: 64, patch: 8, dim: 64, heads: 4, depth: 2, mlp_ratio: 2, init_std: 0.07}
     augment: {policy: mirror}
     train: {steps: 900, batch_size: 32, lr: 2e-3, threads: 1}
 

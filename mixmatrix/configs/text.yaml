@@ -1,7 +1,7 @@
 sizes:
-  small: {dim: 768, heads: 12, depth: 12, mlp_ratio: 4}
-  medium: {dim: 1024, heads: 16, depth: 24, mlp_ratio: 4}
-  large: {dim: 1280, heads: 20, depth: 36, mlp_ratio: 4}
+  small: {dim: 768, heads: 12, depth: 12, mlp_ratio: 4, init_std: 0.02}
+  medium: {dim: 1024, heads: 16, depth: 24, mlp_ratio: 4, init_std: 0.02}
+  large: {dim: 1280, heads: 20, depth: 36, mlp_ratio: 4, init_std: 0.02}
 
 presets:
   smoke:
@@ -11,7 +11,7 @@ presets:
 
   quick:
     data: {sample: true, eval_bytes: 200000}
-    model: {context: 64, dim: 64, heads: 4, depth: 2, mlp_ratio: 2}
+    model: {context: 64, dim: 64, heads: 4, depth: 2, mlp_ratio: 2, init_std: 0.07}
     train: {steps: 1400, batch_size: 16, lr: 6e-3, threads: 1}
 
   small:

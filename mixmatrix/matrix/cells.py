@@ -1,4 +1,4 @@
-"""A cell is one task, one contender and one seed, described completely."""
+"""A cell is one task, one contender, one seed and, in a cross-validation, one fold, described completely."""
 
 import hashlib
 import json
@@ -61,11 +61,13 @@ class Setup:
     fingerprint: str
     split: str
     sample: bool
+    fold: int | None
     notes: tuple[str, ...]
     data_file: Path
 
     @property
     def identity(self) -> str:
+        """The same for every fold, since folds are averaged."""
         return _hash([self.task.name, self.task.version, self.decisive_settings, self.fingerprint])
 
     def load_data(self) -> "DataInfo":
@@ -83,8 +85,12 @@ class Cell:
         return f"{self.setup.task.name}/{self.contender.label}/{self.seed}"
 
     @property
+    def title(self) -> str:
+        return self.name if self.setup.fold is None else f"{self.name}, fold {self.setup.fold}"
+
+    @property
     def identity(self) -> str:
-        return _hash([self.setup.identity, self.contender.identity, self.seed])
+        return _hash([self.setup.identity, self.contender.identity, self.seed, self.setup.fold])
 
 
 def _hash(description: object) -> str:

@@ -16,16 +16,16 @@ def finished_runs(cells: Sequence[Cell], earlier: Sequence[Record]) -> dict[Cell
 
 
 def standing_runs(cells: Sequence[Cell], earlier: Sequence[Record]) -> set[str]:
-    """The ids of the earlier runs that can be compared with these cells, one for each task, label and seed."""
+    """The ids of the earlier runs that can be compared with these cells, one for each task, label, seed and fold."""
     setups = {record.task: record.setup for record in earlier if record.current}
     setups |= {cell.setup.task.name: cell.setup.identity for cell in cells}
     contenders = {record.label: record.contender for record in earlier if record.current}
     contenders |= {cell.contender.label: cell.contender.identity for cell in cells}
-    planned = {(cell.setup.task.name, cell.contender.label, cell.seed) for cell in cells}
+    planned = {(cell.setup.task.name, cell.contender.label, cell.seed, cell.setup.fold) for cell in cells}
 
     standing = {}
     for record in sorted(earlier, key=lambda record: record.status == "finished"):  # the latest finished run wins
-        place = (record.task, record.label, record.seed)
+        place = (record.task, record.label, record.seed, record.fold)
         comparable = (setups.get(record.task), contenders.get(record.label)) == (record.setup, record.contender)
         if comparable and (record.status == "finished" or place not in planned):
             standing[place] = record.run_id

@@ -47,12 +47,12 @@ def plan(matrix: Matrix, scratch: Path, in_processes: bool) -> list[Cell]:
 
     contenders, overrides = resolve_contenders(entries, matrix.set, scratch)
     if in_processes:
-        start_server()  # it imports the same libraries as the next line, at the same time
+        start_server(tasks)  # it imports the same libraries as the next line, at the same time
 
     from mixmatrix.matrix.setups import make_setup, resolve_settings
 
     settings = resolve_settings(tasks, matrix.preset, overrides, matrix.data)
-    setups = [make_setup(task, matrix.preset, settings[task], scratch) for task in tasks]
+    setups = [make_setup(task, matrix.preset, each, scratch) for task, each in settings]
     return [
         Cell(setup, contender, seed) for seed in range(matrix.seeds) for setup in setups for contender in contenders
     ]

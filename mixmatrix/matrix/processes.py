@@ -23,7 +23,7 @@ from mixmatrix.matrix.events import Emit, Event, Outcome, Started
 from mixmatrix.registry import builtin
 
 # Imports only: after a threaded tensor operation in the server, its children would hang at their own.
-PRELOAD = ["mixmatrix.matrix.training", "torch._dynamo", "matplotlib.backends.backend_agg", *builtin.TASKS.values()]
+PRELOAD = ["mixmatrix.matrix.training", "torch._dynamo", "matplotlib.backends.backend_agg"]
 # macOS's system libraries do not survive a fork.
 _context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
 
@@ -36,9 +36,9 @@ class Work(NamedTuple):
 Handle = Callable[[int, Event], None]  # the index of the work, and what happened to it
 
 
-def start_server() -> None:
+def start_server(tasks: Sequence[str]) -> None:
     if _context.get_start_method() == "forkserver":
-        _context.set_forkserver_preload(PRELOAD)
+        _context.set_forkserver_preload(PRELOAD + [builtin.TASKS[task] for task in tasks if task in builtin.TASKS])
         with _apart_from_the_caller():
             forkserver.ensure_running()
 

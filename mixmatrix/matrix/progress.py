@@ -43,7 +43,7 @@ class Board:
     def start(self, cell: "Cell", live_bars: bool) -> None:
         if live_bars:
             self.bars.start()
-        self.running[cell] = self.bars.add_task(cell.name, total=None, latest="")
+        self.running[cell] = self.bars.add_task(cell.title, total=None, latest="")
 
     def advance(self, cell: "Cell", event: Measured) -> None:
         self.bars.update(self.running[cell], completed=event.step, total=event.steps)
@@ -51,7 +51,7 @@ class Board:
             self.bars.update(self.running[cell], latest=f"loss {loss:.3f}")
         score = event.metrics.get(key := f"val/{cell.setup.metric}")
         if score is not None and event.step < event.steps and not self.bars.live.is_started:
-            say(f"  {cell.name}: step {event.step} of {event.steps}, {key} {score:.4f}")
+            say(f"  {cell.title}: step {event.step} of {event.steps}, {key} {score:.4f}")
 
     def end(self, cell: "Cell", outcome: Outcome) -> None:
         if cell in self.running:
@@ -61,4 +61,4 @@ class Board:
         result = f"{outcome.status}: {outcome.reason}"
         if outcome.status == "finished":
             result = f"{cell.setup.metric} {outcome.metrics['score']:.4f} in {outcome.metrics['cost/seconds']:.0f} s"
-        say(f"[{self.ended}/{self.cells}] {cell.name}: {result}")
+        say(f"[{self.ended}/{self.cells}] {cell.title}: {result}")

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 TAG = "mixmatrix."
-CURRENT = f"{TAG}current"  # "true" on the one run that stands for a task, label and seed
+CURRENT = f"{TAG}current"  # "true" on the one run that stands for a task, label, seed and fold
 TRIAL = "a trial on sample data, and no evidence about the benchmark"
 
 _MLFLOW_STATUS = {"finished": "FINISHED", "failed": "FAILED", "diverged": "FAILED", "unsupported": "KILLED"}
@@ -40,6 +40,7 @@ class Record:
     mixer: str
     label: str
     seed: int
+    fold: int | None
     status: str  # an outcome's, or "running"
     metric: str
     score: float | None
@@ -71,6 +72,7 @@ class Record:
             **{key: tags[key] for key in ("status", "metric", "description", "identity", "setup", "contender")},
             **{key: json.loads(tags[key]) for key in ("higher_is_better", "sample_data", "marks", "notes", "current")},
             seed=int(params["seed"]),
+            fold=int(params["fold"]) if "fold" in params else None,
             score=metrics.get("score") if tags["status"] == "finished" else None,
             run_id=run.info.run_id,
             reason=tags.get("reason") or None,
@@ -139,6 +141,7 @@ def _params(cell: "Cell") -> dict[str, Any]:
         "mixer": contender.mixer,
         "label": contender.label,
         "seed": cell.seed,
+        **({} if setup.fold is None else {"fold": setup.fold}),
         "preset": setup.preset,
         "dataset": f"{setup.dataset} (sample data)" if setup.sample else setup.dataset,
         "split": setup.split,

@@ -15,9 +15,11 @@ from mixmatrix.registry.catalog import MIXERS, TASKS
 from mixmatrix.registry.source import take_snapshot
 from mixmatrix.tasks.base import Task
 from mixmatrix.tasks.data import DataInfo
-from mixmatrix.tasks.settings import OPERATIONAL, TaskSettings
+from mixmatrix.tasks.settings import TaskSettings
 
-SIZE = "model.size"
+SIZE, FOLD = "model.size", "data.fold"
+# These say where and how fast a cell runs, or which fold it is, and so do not keep runs from being compared.
+_NOT_DECISIVE = {"data": {"path", "sample", "workers", "fold"}, "train": {"device", "threads"}}
 
 
 def task_class(name: str) -> type[Task]:
@@ -31,8 +33,11 @@ def task_class(name: str) -> type[Task]:
 
 def resolve_settings(
     tasks: Sequence[str], preset: str, overrides: Mapping[str, Any], data: Mapping[str, str]
-) -> dict[str, TaskSettings]:
-    """A key `TASK.KEY` goes to that task, and outranks a bare `KEY`, which goes to every task that has it."""
+) -> list[tuple[str, TaskSettings]]:
+    """Each task with its settings, once for each fold.
+
+    A key `TASK.KEY` goes to that task, and outranks a bare `KEY`, which goes to every task that has it.
+    """
     keys = {task: setting_keys(task_class(task)) for task in tasks}
     general: dict[str, dict[str, Any]] = {task: {} for task in tasks}
     own: dict[str, dict[str, Any]] = {task: {} for task in tasks}
@@ -56,7 +61,7 @@ def resolve_settings(
         if task not in tasks:
             raise UsageError(f"data was given for {task}, which is not in this matrix; add it to the tasks")
         own[task]["data.path"] = place
-    return {task: _settings(task, preset, general[task] | own[task]) for task in tasks}
+    return [(task, _settings(task, preset, each)) for task in tasks for each in _folds(task, general[task] | own[task])]
 
 
 def setting_keys(cls: type[Task]) -> list[str]:
@@ -77,7 +82,9 @@ def describe_data(task: str, settings: TaskSettings) -> DataInfo:
 def make_setup(task: str, preset: str, settings: TaskSettings, scratch: Path) -> Setup:
     cls, snapshot = task_class(task), take_snapshot("task", TASKS.get(task), scratch)
     info = describe_data(task, settings)
-    data_file = scratch / f"{task}.data"
+    data_file = scratch / f"{task}-{info.fold}.data"
+    if data_file.exists():
+        raise UsageError(f"{task}: {info.name} is not divided into folds; drop the setting {FOLD}")
     data_file.write_bytes(cloudpickle.dumps(info))
     return Setup(
         task=snapshot,
@@ -90,9 +97,19 @@ def make_setup(task: str, preset: str, settings: TaskSettings, scratch: Path) ->
         fingerprint=info.fingerprint,
         split=info.scored_split,
         sample=info.sample,
+        fold=info.fold,
         notes=tuple(info.notes),
         data_file=data_file,
     )
+
+
+def _folds(task: str, overrides: dict[str, Any]) -> list[dict[str, Any]]:
+    """`data.fold` may be a list, or `all`."""
+    asked = overrides.get(FOLD)
+    folds = list(task_class(task).folds) if asked == "all" else asked
+    if not (folds and isinstance(folds, list)):
+        return [overrides]
+    return [overrides | {FOLD: fold} for index, fold in enumerate(folds) if fold not in folds[:index]]
 
 
 def _settings(task: str, preset: str, overrides: dict[str, Any]) -> TaskSettings:
@@ -123,7 +140,7 @@ def _defaults(model: type[BaseModel]) -> dict[str, Any]:
 
 
 def _decisive(settings: TaskSettings) -> dict[str, Any]:
-    changed = settings.model_dump(mode="json", exclude=OPERATIONAL, exclude_defaults=True)
+    changed = settings.model_dump(mode="json", exclude=_NOT_DECISIVE, exclude_defaults=True)
     return {key: value for key, value in flattened(changed).items() if value != {}}
 
 

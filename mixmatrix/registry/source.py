@@ -94,11 +94,12 @@ def _source_files(module: str) -> dict[Path, Path]:
 
 
 def _package_files(folder: Path) -> list[Path]:
-    return [
-        path
-        for path in folder.rglob("*")
-        if path.is_file() and not any(part.startswith((".", "__pycache__")) for part in path.relative_to(folder).parts)
-    ]
+    """Without hidden files, bytecode, and any store of runs that was started inside the package."""
+    found = []
+    for path in folder.iterdir():
+        if not path.name.startswith((".", "__pycache__")) and not (path / "mlflow.db").exists():
+            found += _package_files(path) if path.is_dir() else [path]
+    return found
 
 
 def _is_what_python_imports(name: str, neighbour: Path) -> bool:

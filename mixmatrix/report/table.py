@@ -71,15 +71,31 @@ def _size(seeds: Sequence[Record]) -> str:
     return f"{count / 1e6:.2f}M" if count >= 1e6 else f"{count / 1e3:.1f}k"
 
 
+def _folds(runs: Sequence[Record]) -> Iterator[str]:
+    folds = {
+        label: ", ".join(
+            map(str, sorted({r.fold for r in runs if r.label == label and r.score is not None and r.fold is not None}))
+        )
+        for label in labels_of(runs)
+    }
+    scored = {label: listed for label, listed in folds.items() if listed}
+    if len(set(scored.values())) == 1:
+        yield f"  folds averaged: {next(iter(scored.values()))}"
+    elif scored:
+        each = "; ".join(f"{label} has {listed}" for label, listed in scored.items())
+        yield f"  these means are over different folds, and cannot be compared: {each}"
+
+
 def _notes(records: Sequence[Record]) -> Iterator[str]:
     seeds = Counter((record.label, record.task) for record in records)
     if max(seeds.values()) > 1:
-        yield "Scores are the mean ± standard deviation over the n seeds that finished."
+        yield "Scores are the mean ± standard deviation over the n runs that finished."
     else:
         yield "One seed: small differences may be noise. --seeds 3 shows the spread."
     for task, example in tasks_of(records).items():
         yield f"{data_line(example)}."
         runs = [record for record in records if record.task == task]
+        yield from _folds(runs)
         for note in dict.fromkeys(note for record in runs for note in record.notes):
             whose = dict.fromkeys(record.label for record in runs if note in record.notes)
             yield f"  {note}" + (f" ({', '.join(whose)})" if len(whose) < len(labels_of(runs)) else "")

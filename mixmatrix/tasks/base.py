@@ -27,6 +27,7 @@ class Task(LightningModule):
     Data: ClassVar[type[TaskData]]
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"quick": {}}  # nested like `Settings`
     sizes: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # the `model` settings that `model.size=NAME` stands for
+    folds: ClassVar[tuple[int, ...]] = ()  # the values of `data.fold`, which `data.fold=all` runs through
     metric: ClassVar[str]  # the key of `scores()` that mixers are ranked by
     higher_is_better: ClassVar[bool]
 

@@ -25,6 +25,7 @@ class DataInfo:
     facts: Mapping[str, Any] = field(default_factory=dict)  # what the model needs, in plain types; checkpointed
     notes: Sequence[str] = ()  # what a reader of the score should know, such as samples left out
     sample: bool = False  # a trial, and no evidence about a benchmark
+    fold: int | None = None  # of a cross-validation; the fingerprint is then that of all folds together
 
     def __post_init__(self) -> None:
         if set(self.splits) - {"val", "test"} != {"train"} or len(self.splits) < 2:

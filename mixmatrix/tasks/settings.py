@@ -18,9 +18,6 @@ from pydantic import (
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Probability = Annotated[float, Field(ge=0, lt=1)]
 
-# Settings that say where and how fast a cell runs. They are no part of its identity.
-OPERATIONAL = {"data": {"path", "sample", "workers"}, "train": {"device", "threads"}}
-
 
 class Section(BaseModel):
     """A group of typed settings, each reached as `--set SECTION.NAME=VALUE`."""
@@ -84,6 +81,7 @@ class TransformerSettings(Section):
     depth: PositiveInt = 2
     heads: PositiveInt = 4
     mlp_ratio: PositiveFloat = 4
+    init_std: PositiveFloat = 0.02  # which is 1 / sqrt(3 dim) at a width of 768; a narrow model needs more
 
     @model_validator(mode="after")
     def _heads_divide_dim(self) -> Self:

@@ -13,25 +13,23 @@ from mixmatrix.mixers.site import Site
 from mixmatrix.tasks.blocks import Transformer, initialise
 from mixmatrix.tasks.imagenet.settings import ViTSettings
 
-INIT_STD = 0.02
-
 
 class ViT(nn.Module):
     def __init__(self, settings: ViTSettings, classes: int) -> None:
         super().__init__()
-        dim, (height, width) = settings.dim, settings.shape
+        dim, std, (height, width) = settings.dim, settings.init_std, settings.shape
         self.grid = (height // settings.patch, width // settings.patch)
         self.prefix = int(settings.readout == "published")
         length = self.prefix + self.grid[0] * self.grid[1]
 
         self.patches = nn.Conv2d(3, dim, settings.patch, stride=settings.patch)
-        self.class_token = nn.Parameter(INIT_STD * torch.randn(1, 1, dim)) if self.prefix else None
-        self.positions = nn.Parameter(INIT_STD * torch.randn(1, length, dim))
-        site = Site(dim=dim, heads=settings.heads, depth=settings.depth, grid_dims=2, max_len=length, init_std=INIT_STD)
+        self.class_token = nn.Parameter(std * torch.randn(1, 1, dim)) if self.prefix else None
+        self.positions = nn.Parameter(std * torch.randn(1, length, dim))
+        site = Site(dim=dim, heads=settings.heads, depth=settings.depth, grid_dims=2, max_len=length, init_std=std)
         uses = ["prefix"] if self.prefix else []
         self.encoder = Transformer(site, uses, mlp_ratio=settings.mlp_ratio, eps=1e-6, drop_path=settings.drop_path)
         self.head = nn.Linear(dim, classes)
-        initialise(self.head, INIT_STD)
+        initialise(self.head, std)
 
     def forward(self, images: Tensor) -> Tensor:
         """[B, 3, height, width] -> logits [B, classes]."""

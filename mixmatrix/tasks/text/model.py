@@ -11,23 +11,21 @@ from mixmatrix.mixers.site import Site
 from mixmatrix.tasks.blocks import Transformer
 from mixmatrix.tasks.text.settings import GPTSettings
 
-INIT_STD = 0.02
-
 
 class GPT(nn.Module):
     def __init__(self, settings: GPTSettings, vocabulary: int) -> None:
         super().__init__()
-        dim, self.context = settings.dim, settings.context
-        self.embedding = nn.Parameter(INIT_STD * torch.randn(vocabulary, dim))  # also the output matrix
-        self.positions = nn.Parameter(INIT_STD * torch.randn(self.context, dim)) if settings.position_table else None
+        dim, std, self.context = settings.dim, settings.init_std, settings.context
+        self.embedding = nn.Parameter(std * torch.randn(vocabulary, dim))  # also the output matrix
+        self.positions = nn.Parameter(std * torch.randn(self.context, dim)) if settings.position_table else None
         site = Site(
             dim=dim,
             heads=settings.heads,
             depth=settings.depth,
             causal=True,
             max_len=self.context,
-            init_std=INIT_STD,
-            out_init_std=INIT_STD / math.sqrt(2 * settings.depth),
+            init_std=std,
+            out_init_std=std / math.sqrt(2 * settings.depth),
         )
         self.decoder = Transformer(site, ["step"], mlp_ratio=settings.mlp_ratio, gelu="tanh")
 
