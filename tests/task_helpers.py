@@ -1,0 +1,27 @@
+"""Tasks, their data and their models, built without a matrix."""
+
+from mixmatrix.matrix.setups import describe_data, resolve_settings, task_class
+from mixmatrix.registry.catalog import MIXERS
+from mixmatrix.registry.seeding import reseed
+from mixmatrix.registry.slots import fill_slots
+
+
+def settings_of(task, preset="smoke", path=None, overrides=None):
+    """`overrides` has the keys of --set."""
+    [(_, settings)] = resolve_settings([task], preset, overrides or {}, {task: str(path)} if path else {})
+    return settings
+
+
+def describe(task, path=None, overrides=None, preset="smoke"):
+    return describe_data(task, settings_of(task, preset, path, overrides))
+
+
+def build_task(task, settings, facts, mixer="attention", seed=0):
+    reseed(seed, "model")
+    model = task_class(task)(settings, facts)
+    fill_slots(model, [(MIXERS.get(mixer), {})], seed)
+    return model
+
+
+def parameter_count(model):
+    return sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
