@@ -25,7 +25,6 @@ class Outcome:
 
     status: Status
     reason: str = ""
-    step: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
     marks: tuple[str, ...] = ()  # ways in which the model is not simply the task's with this mixer
     bridges: tuple[str, ...] = ()  # the exact ones, which cost time and change no value

@@ -21,15 +21,16 @@ def standing_runs(cells: Sequence[Cell], earlier: Sequence[Record]) -> set[str]:
     setups |= {cell.setup.task.name: cell.setup.identity for cell in cells}
     contenders = {record.label: record.contender for record in earlier if record.current}
     contenders |= {cell.contender.label: cell.contender.identity for cell in cells}
-    planned = {(cell.setup.task.name, cell.contender.label, cell.seed, cell.setup.fold) for cell in cells}
 
     standing = {}
     for record in sorted(earlier, key=lambda record: record.status == "finished"):  # the latest finished run wins
         place = (record.task, record.label, record.seed, record.fold)
         comparable = (setups.get(record.task), contenders.get(record.label)) == (record.setup, record.contender)
-        if comparable and (record.status == "finished" or place not in planned):
+        if comparable:
             standing[place] = record.run_id
-    return set(standing.values())
+    for cell in cells:
+        standing.pop((cell.setup.task.name, cell.contender.label, cell.seed, cell.setup.fold), None)
+    return {*standing.values(), *(record.run_id for record in finished_runs(cells, earlier).values())}
 
 
 def why_superseded(cells: Sequence[Cell], superseded: Sequence[Record]) -> list[str]:

@@ -102,7 +102,8 @@ class Run:
         params = [Param(key, str(value)[:_LONGEST_TEXT]) for key, value in _params(cell).items()]
         self.client.log_batch(self.id, params=params)
 
-    def log(self, metrics: Mapping[str, float], step: int) -> None:
+    def log(self, metrics: Mapping[str, float], step: int = 0) -> None:
+        """Values with no curve go to step 0, where the UI draws them as bars and not as lone dots."""
         from mlflow.entities import Metric
 
         now = int(1000 * time.time())
@@ -116,7 +117,7 @@ class Run:
         self.client.log_artifacts(self.id, str(folder))
         if "score" in outcome.metrics:
             headline = {f"{setup.task.name}/{setup.metric}": outcome.metrics["score"]}
-            self.log(outcome.metrics | headline, outcome.step)
+            self.log(outcome.metrics | headline)
         reason, notes = outcome.reason[:_LONGEST_TEXT], [*setup.notes, *outcome.notes]
         about = [reason, f"{setup.dataset}: {TRIAL}." if setup.sample else "", *notes]
         tags = {

@@ -124,7 +124,7 @@ class Runner:
         self._folder(cell).mkdir()
         fit = self.fits[cell].outcome
         self.open_runs[cell] = Run(self.store, self.experiment_id, cell, fit)
-        self.open_runs[cell].log(fit.metrics, 0)
+        self.open_runs[cell].log(fit.metrics)
 
     def _close(self, cell: Cell, outcome: Outcome) -> None:
         self.records[cell] = self.open_runs[cell].close(outcome, self._folder(cell))

@@ -54,7 +54,7 @@ def train(cell: Cell, live: bool, cores: int, folder: Path, emit: Emit) -> Outco
             if "test" in info.splits:
                 trainer.test(task, datamodule=data, verbose=False)
         except Diverged as error:
-            return Outcome("diverged", str(error), monitor.step, hardware=hardware)
+            return Outcome("diverged", str(error), hardware=hardware)
 
         metrics = {
             "score": monitor.scores[info.scored_split][task.metric],
@@ -66,7 +66,7 @@ def train(cell: Cell, live: bool, cores: int, folder: Path, emit: Emit) -> Outco
             metrics["cost/peak_memory_mb"] = peak / 2**20
         save_checkpoint(cell, task, folder / "checkpoint.pt")
         notes = _preview(task, data, device, folder)
-    return Outcome("finished", step=monitor.steps, metrics=metrics, notes=notes, hardware=hardware)
+    return Outcome("finished", metrics=metrics, notes=notes, hardware=hardware)
 
 
 def _trainer(train: TrainSettings, device: torch.device, monitor: Monitor, validates: bool) -> Trainer:

@@ -24,7 +24,11 @@ def tasks_of(records: Sequence[Record]) -> dict[str, Record]:
     return {record.task: record for record in records}
 
 
-def data_line(record: Record) -> str:
+def direction(record: Record) -> str:
+    return "↑" if record.higher_is_better else "↓"
+
+
+def _data_line(record: Record) -> str:
     trial = f": {TRIAL}" if record.sample_data else ""
     return (
         f"{record.task} is scored on the {record.split} split of {record.dataset.removesuffix(' (sample data)')}{trial}"
@@ -40,7 +44,7 @@ def print_table(title: str, records: Sequence[Record], console: Console) -> None
     table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
     table.add_column("mixer", overflow="fold")
     for task, record in tasks.items():
-        heading = f"{task}\n{record.metric} {'↑' if record.higher_is_better else '↓'}"
+        heading = f"{task}\n{record.metric} {direction(record)}"
         table.add_column(heading, justify="right", overflow="fold")
         table.add_column("params", justify="right", style="dim", header_style="dim", overflow="fold")
     for label in labels_of(records):
@@ -93,7 +97,7 @@ def _notes(records: Sequence[Record]) -> Iterator[str]:
     else:
         yield "One seed: small differences may be noise. --seeds 3 shows the spread."
     for task, example in tasks_of(records).items():
-        yield f"{data_line(example)}."
+        yield f"{_data_line(example)}."
         runs = [record for record in records if record.task == task]
         yield from _folds(runs)
         for note in dict.fromkeys(note for record in runs for note in record.notes):

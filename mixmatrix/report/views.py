@@ -4,17 +4,18 @@ Their format is private to MLflow, which is why its version is pinned and a test
 """
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from mixmatrix.matrix.records import CURRENT, Record, read_records
 from mixmatrix.matrix.store import Store
-from mixmatrix.report.table import data_line, labels_of, tasks_of
+from mixmatrix.report.table import direction, labels_of, tasks_of
 
 VIEWS = ("table", "charts")
 _DESCRIPTION = "mlflow.note.content"
 _OUR_DESCRIPTION = "mixmatrix.description"
-_MOST_ROWS = 100  # that are collapsed; a tag holds 20,000 characters
+PAGE = 100  # runs that the UI loads at once
 
 
 def current_records(store: Store, experiment: Any) -> list[Record]:
@@ -36,38 +37,59 @@ def link(server: str, experiment: Any, view: str) -> str:
 
 
 def _views(records: Sequence[Record]) -> dict[str, dict[str, Any]]:
-    metrics = {task: f"{task}/{record.metric}" for task, record in tasks_of(records).items()}
-    common = {
+    tasks = tasks_of(records)
+    metrics = {task: f"{task}/{record.metric}" for task, record in tasks.items()}
+    columns = [f"metrics.`{metric}`" for metric in metrics.values()]
+    table = {
         "searchFilter": f"tags.`{CURRENT}` = 'true'",
+        "orderByKey": "attributes.start_time",
+        "orderByAsc": True,
         "runsHiddenMode": "SHOW_ALL",
         "groupBy": {"aggregateFunction": "average", "groupByKeys": [{"mode": "param", "groupByData": "label"}]},
-        "groupsExpanded": {f"param.label.{label}": False for label in labels_of(records)[:_MOST_ROWS]},
+        "groupsExpanded": {f"param.label.{label}": False for label in labels_of(records)[:PAGE]},
+        "selectedColumns": columns,
+        "columnOrder": columns,
+        "columnWidths": {column: 8 * len(column) - 50 for column in columns},
     }
-    table = common | {"selectedColumns": [f"metrics.`{metric}`" for metric in metrics.values()]}
-    section = {"uuid": "scores", "name": "Scores", "display": True, "isReordered": True}
+    shown = {"deleted": False, "isGenerated": False}
+    section = {
+        "uuid": "scores",
+        "name": _subjects(records),
+        "display": True,
+        "isReordered": True,
+        "columns": 2,
+        "cardHeight": 280,
+    }
     charts = [
         {
             "uuid": task,
             "type": "BAR",
             "metricKey": metrics[task],
-            "displayName": _chart_title(record),
             "metricSectionId": "scores",
-            "runsCountToCompare": _MOST_ROWS,
+            "runsCountToCompare": PAGE,
         }
-        for task, record in tasks_of(records).items()
+        for task in tasks
     ]
-    made_by_hand = {"deleted": False, "isGenerated": False}
-    return {
-        "table": table,
-        "charts": table
-        | {"compareRunSections": [section | made_by_hand], "compareRunCharts": [c | made_by_hand for c in charts]},
+    chart_view = {
+        "compareRunSections": [section | shown],
+        "compareRunCharts": [chart | shown for chart in charts],
+        "isAccordionReordered": True,
+        # Hides the charts that the UI adds by itself, which would average a loss or a cost over unlike tasks.
+        "chartsSearchFilter": f"^({'|'.join(tasks)})/",
     }
+    return {"table": table, "charts": table | chart_view}
 
 
-def _chart_title(record: Record) -> str:
-    return f"{record.task}: {record.metric} {'↑' if record.higher_is_better else '↓'} on {record.dataset}"
+def _subjects(records: Sequence[Record]) -> str:
+    tasks = tasks_of(records).items()
+    return "; ".join(f"{task} {direction(record)} on {record.dataset[:60]}" for task, record in tasks)
 
 
 def _description(records: Sequence[Record]) -> str:
-    lines = [f"{data_line(record)}." for record in tasks_of(records).values()]
-    return " ".join(lines)[:4000]
+    """In Markdown. The UI shows only the first line, so warnings come first."""
+    text = re.sub(r"([^\w\s↑↓;]|_)", lambda mark: f"&#{ord(mark[0])};", _subjects(records))
+    if any(record.sample_data for record in records):
+        text = f"**Sample data is a trial, and no evidence about a benchmark.** {text}"
+    if len(records) > PAGE:
+        text = f"**Press Load more until all {len(records)} runs are listed: means cover only those.** {text}"
+    return text[:4000]

@@ -27,7 +27,9 @@ def read_class_tables(
 
     for split, values in labels.items():
         if None in values:
-            raise UsageError(f"row {values.index(None)} of {source.name} ({split}) has no {column}; label or remove it")
+            raise UsageError(
+                f"row {values.index(None)} of {source.name} ({split}) has no {column}; label it or remove it (-1 means unlabelled)"
+            )
     classes = getattr(train.features[column], "names", None) or sorted(set(labels["train"]))
     if len(classes) < 2:
         raise UsageError(f"the column {column!r} of {source.name} has fewer than two classes")
@@ -42,17 +44,14 @@ def read_class_tables(
 
 
 def _labels(table: Table, column: str) -> list[Any]:
-    """Each row's class, by name where the table has names, and None for an unlabelled row."""
+    """Each row's class, by name where the table has names, and None for an unlabelled row, which is often written -1."""
     if column not in table.column_names:
         return [None] * len(table)
     values = table.with_format("arrow")[column].to_pylist()
     if not all(isinstance(value, int | str | None) for value in values):
         raise UsageError(f"the column {column!r} must hold one class a row, as a whole number or a name")
     names = getattr(table.features[column], "names", None)
-    # In a column of named classes, and in ImageNet's test split, -1 means unlabelled.
-    if names is None:
-        return [None] * len(values) if set(values) == {-1} else values
-    return [None if value is None or value < 0 else names[value] for value in values]
+    return [None if value in (None, -1) else names[value] if names else value for value in values]
 
 
 def _names(classes: list[Any], source: Source, encoding: str) -> list[str]:

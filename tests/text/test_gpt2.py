@@ -1,0 +1,104 @@
+"""The language model and its scores, against the released GPT-2 and slow sums."""
+
+import math
+
+import pytest
+import torch
+from task_helpers import build_task, describe, parameter_count, settings_of
+from transformers import AutoTokenizer, GPT2LMHeadModel
+
+from mixmatrix import list_mixers
+from mixmatrix.tasks.text.data import TextData
+from mixmatrix.tasks.text.task import LanguageModelling
+
+GPT2 = "openai-community/gpt2"
+TEXT = "The café on the corner opens at seven, and closes when the bread runs out.\n"
+BYTES = {"vocabulary": 257}
+
+
+@pytest.fixture(scope="module")
+def released():
+    return GPT2LMHeadModel.from_pretrained(GPT2).eval()
+
+
+@pytest.fixture(scope="module")
+def ours(released):
+    weights = {"embedding": released.transformer.wte.weight, "positions": released.transformer.wpe.weight}
+    renamed = {
+        "h.": "blocks.",
+        "ln_f": "norm",
+        "ln_1": "mixer_norm",
+        "ln_2": "mlp_norm",
+        "mlp.c_fc": "up",
+        "mlp.c_proj": "down",
+        "attn.c_proj": "slot.mixer.out",
+    }
+    for name, value in released.transformer.state_dict().items():
+        if not name.startswith(("wte", "wpe")):
+            for old, new in renamed.items():
+                name = name.replace(old, new)
+            parts = ("query", "key", "value") if "c_attn" in name else ("",)
+            for part, piece in zip(parts, value.t().chunk(len(parts)), strict=True):
+                weights["decoder." + name.replace("attn.c_attn", f"slot.mixer.{part}")] = piece
+    task = build_task("text", settings_of("text", "paper"), {"vocabulary": 50257}).eval()
+    task.model.load_state_dict(weights)
+    return task
+
+
+def test_published_parameter_count(ours):
+    assert parameter_count(ours) == 124_439_808
+
+
+@torch.no_grad()
+def test_with_gpt2s_weights_the_logits_are_gpt2s(ours, released):
+    tokens = AutoTokenizer.from_pretrained(GPT2)([TEXT * 4], return_tensors="pt").input_ids
+    torch.testing.assert_close(ours.model(tokens), released(tokens).logits, atol=1e-3, rtol=1e-5)
+
+
+@torch.no_grad()
+def test_scores_through_the_reader_are_gpt2s_own_loss(ours, released, tmp_path):
+    for split in ("train", "val"):
+        (tmp_path / f"{split}.txt").write_text(TEXT, encoding="utf-8")
+    overrides = {"model.context": 32, "data.workers": 0}
+    info = describe("text", tmp_path, overrides, "paper")
+    assert (info.facts, info.notes) == ({"vocabulary": 50257}, [])
+    for batch in TextData(settings_of("text", "paper", tmp_path, overrides), info, 0).val_dataloader():
+        ours.evaluate(batch)
+
+    tokens = torch.tensor([[50256, *AutoTokenizer.from_pretrained(GPT2)(TEXT).input_ids]])
+    loss = released(tokens, labels=tokens).loss.item()
+    bits = loss * (tokens.shape[1] - 1) / math.log(2)
+    expected = {"loss": loss, "perplexity": math.exp(loss), "bits_per_byte": bits / len(TEXT.encode())}
+    assert ours.scores() == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("batch_size", [1, 3, 64])
+@torch.no_grad()
+def test_a_uniform_model_pays_for_every_byte_once(tmp_path, batch_size):
+    for split in ("train", "val"):
+        (tmp_path / f"{split}.txt").write_text(TEXT * 3, encoding="utf-8")
+    settings = settings_of("text", path=tmp_path, overrides={"train.batch_size": batch_size})
+    task = build_task("text", settings, BYTES).eval()
+    task.model.embedding.zero_()
+    for batch in TextData(settings, describe("text", tmp_path), 0).val_dataloader():
+        task.evaluate(batch)
+    assert task.scores() == pytest.approx(
+        {"bits_per_byte": math.log2(257), "loss": math.log(257), "perplexity": 257}, rel=1e-5
+    )
+
+
+@pytest.mark.parametrize("mixer", list_mixers())
+@torch.no_grad()
+def test_generation_from_the_state_follows_the_parallel_pass(mixer):
+    model = build_task("text", settings_of("text", overrides={"model.init_std": 0.5}), BYTES, mixer).model.eval()
+    prompt = list(b"The caf")
+    written = model.generate(prompt, 80, temperature=1e-6)
+    assert len(written) == 80  # past the context of 32
+    tokens = (prompt + written)[:33]
+    assert model(torch.tensor([tokens[:-1]]))[0, len(prompt) - 1 :].argmax(1).tolist() == tokens[len(prompt) :]
+
+
+def test_version_is_pinned():
+    tokens = torch.tensor([list(TEXT.encode()[:33])])
+    loss = build_task("text", settings_of("text"), BYTES).loss((tokens[:, :-1], tokens[:, 1:], None)).item()
+    assert (LanguageModelling.version, loss) == (1, pytest.approx(5.57961, abs=1e-4)), "results moved: raise version"
