@@ -1,6 +1,7 @@
 """The settings that every task has. A task adds its own by subclassing."""
 
 import codecs
+from collections.abc import Callable
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -23,6 +24,14 @@ class Section(BaseModel):
     """A group of typed settings, each reached as `--set SECTION.NAME=VALUE`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _true_is_no_number(cls, value: object, validate: Callable[[object], object]) -> object:
+        checked = validate(value)
+        if isinstance(value, bool) and type(checked) in (int, float):
+            raise ValueError(f"should be a number, not {value}")
+        return checked
 
 
 class DataSettings(Section):

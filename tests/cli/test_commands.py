@@ -1,0 +1,61 @@
+"""The commands that train nothing, and the exit status of one that does."""
+
+import re
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from mixmatrix.cli.main import app
+
+FAULTY = Path(__file__).parents[1] / "matrix/faulty_mixers.py"
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "faulty.py").write_bytes(FAULTY.read_bytes())
+
+    def invoke(line, status=0):
+        result = CliRunner().invoke(app, line, catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result.stdout
+
+    return invoke
+
+
+def test_list_shows_options_and_pairs_beside_a_broken_plugin(command):
+    Path("broken.py").write_text("import nothing_of_that_name")
+    listing = command("list --plugin faulty.py --plugin broken.py")
+    assert re.search(r"padre .* degree=2 kernel=11", listing)
+    assert re.search(r"text .* bits_per_byte ↓ +smoke quick small paper", listing)
+    assert re.search(r"\n pom +yes +yes", listing) and re.search(r"\n pools +yes +unsupported", listing)
+    assert "text/peeks: in layer 0 it reads the future" in listing
+
+
+def test_list_of_one_name(command):
+    assert re.search(r"train\.batch_size +16 +16 +64 +512", command("list text"))
+    assert "degree: of the polynomial" in command("list pom")
+
+
+def test_data_checks_only_the_task_that_it_is_given(command):
+    Path("corpus.txt").write_text("0123456789" * 100)
+    described = command("data --data text=corpus.txt --set model.context=10")
+    assert "samples: train 90, val 10" in described and "imagenet" not in described
+
+
+def test_a_dry_run_lists_the_cells_and_stores_nothing(command):
+    cells = command("run --dry-run --preset smoke --tasks text --mixers identity,pools --plugin faulty.py --debug")
+    assert re.search(r"text/identity/0 .*sample data.* [\d,]+ +to train", cells)
+    assert re.search(r"text/pools/0 .* unsupported: pools reads ahead", cells)
+    assert not Path("mixmatrix-runs").exists()
+
+
+def test_exit_status_and_the_report_file(command):
+    smoke = "run --preset smoke --tasks text --plugin faulty.py --debug"
+    command(f"{smoke} --mixers identity,pools --seeds 2", status=0)
+    command(f"{smoke} --mixers diverges", status=1)
+    assert command("report -o table.txt") == ""
+    table = Path("table.txt").read_text()
+    assert re.search(r"identity +\d\.\d{4} ± \d\.\d{4} \(n=2\)", table)
+    assert re.search(r"pools +unsupported", table) and re.search(r"diverges +diverged", table)

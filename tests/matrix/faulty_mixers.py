@@ -1,0 +1,63 @@
+"""Plugins that go wrong, each in its own way."""
+
+import faulthandler
+import sys
+
+from torch import nn
+
+from mixmatrix import register_mixer
+
+
+class FailsAtStepThree(nn.Linear):
+    def __init__(self, dim):
+        super().__init__(dim, dim)
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += self.training
+        return self.fail(x) if self.calls >= 3 else super().forward(x)
+
+
+@register_mixer("raises", reads_ahead=False)
+class Raises(FailsAtStepThree):
+    def fail(self, x):
+        print("last words")
+        raise RuntimeError("a fault of the plugin's")
+
+
+@register_mixer("crashes", reads_ahead=False)
+class Crashes(FailsAtStepThree):
+    def fail(self, x):
+        faulthandler._sigsegv()
+
+
+@register_mixer("exits", reads_ahead=False)
+class Exits(FailsAtStepThree):
+    def fail(self, x):
+        sys.exit(0)
+
+
+@register_mixer("diverges", reads_ahead=False)
+class Diverges(FailsAtStepThree):
+    def fail(self, x):
+        return x * float("nan")
+
+
+@register_mixer("unbuildable")
+class Unbuildable(nn.Module):
+    def __init__(self, dim):
+        raise ZeroDivisionError("in __init__")
+
+
+@register_mixer("pools")
+class Pools(nn.Linear):
+    def __init__(self, dim):
+        super().__init__(dim, dim)
+
+    def forward(self, x):
+        return super().forward(x.mean(1, keepdim=True)).expand_as(x)
+
+
+@register_mixer("peeks", reads_ahead=False)
+class Peeks(Pools):
+    pass
