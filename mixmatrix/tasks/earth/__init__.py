@@ -1,0 +1,1 @@
+"""Crop segmentation of satellite image time series with TSViT."""

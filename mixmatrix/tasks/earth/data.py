@@ -1,0 +1,106 @@
+"""Windows of satellite series, standardised and padded into batches."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mixmatrix.errors import UsageError
+from mixmatrix.tasks.data import DataInfo, TaskData
+from mixmatrix.tasks.earth.sample import simulated_parcels
+from mixmatrix.tasks.earth.scenes import Area
+from mixmatrix.tasks.earth.settings import EarthSettings
+from mixmatrix.tasks.earth.splits import describe_series
+from mixmatrix.tasks.earth.windows import Window, Windows, chosen_frames, day_of_year
+from mixmatrix.tasks.reading.sources import locate
+
+VOID = -1
+PREVIEW_AREAS, PREVIEW_SIDE = 4, 128
+
+
+class Sample(NamedTuple):
+    series: Tensor  # [T, C, H, W], standardised, with NaN where nothing was observed
+    days: Tensor  # [T], of the year, from 0
+    labels: Tensor  # [H, W]: a place in the list of classes, or VOID
+
+
+class Batch(NamedTuple):
+    """Samples padded to the longest and largest: the series with NaN, and the labels with VOID."""
+
+    series: Tensor
+    days: Tensor
+    labels: Tensor
+    inside: Tensor | None  # bool [B, H, W]: the real pixels, if the samples differ in size
+
+
+class EarthData(TaskData):
+    settings: EarthSettings
+
+    @classmethod
+    def describe(cls, settings: EarthSettings) -> DataInfo:
+        if settings.data.path is None and not settings.data.sample:
+            raise UsageError(
+                "this preset is for PASTIS, which is not downloaded for you; get it by way of "
+                "https://github.com/VSainteuf/pastis-benchmark and add --data TASK=PATH"
+            )
+        return describe_series(locate(settings.data, "simulated parcels", simulated_parcels), settings)
+
+    def transform(self, sample: Window, training: bool) -> Sample:
+        if training and self.settings.augment.policy == "overhead":
+            area, rows, columns = sample
+            moved = replace(area, rows=_moved(rows.pixels, area.rows), columns=_moved(columns.pixels, area.columns))
+            return _turned(self.read(moved))
+        window = self.read(sample.inside)
+        window.labels[: sample.rows.repeated] = window.labels[:, : sample.columns.repeated] = VOID
+        return window
+
+    def read(self, area: Area) -> Sample:
+        facts, dates = self.info.facts, area.scene.dates
+        frames = chosen_frames(dates, self.settings.model.max_dates, self.settings.data.protocol == "published")
+        mean, std = np.array([facts["mean"], facts["std"]], dtype=np.float32)[..., None, None]
+        labels = area.labels()
+        return Sample(
+            torch.from_numpy((area.series(frames) - mean) / std),
+            torch.tensor([day_of_year(dates[frame]) for frame in frames]),
+            torch.from_numpy(np.where(labels == area.scene.void, VOID, np.searchsorted(facts["labels"], labels))),
+        )
+
+    def collate(self, samples: list[Sample]) -> Batch:
+        series, days, labels = zip(*samples, strict=True)
+        inside = None
+        if len({own.shape for own in labels}) > 1:
+            inside = _padded([torch.ones_like(own, dtype=torch.bool) for own in labels], False)
+        return Batch(_padded(series, torch.nan), _padded(days, 0), _padded(labels, VOID), inside)
+
+    def preview_batch(self) -> list[Sample]:
+        """A few whole areas of the scored split, or the corners of large ones."""
+        windows = self.info.splits[self.info.scored_split]
+        assert isinstance(windows, Windows)
+        areas = windows.areas[:: -(-len(windows.areas) // PREVIEW_AREAS)]
+        return [self.read(Area(area.scene, area.rows[:PREVIEW_SIDE], area.columns[:PREVIEW_SIDE])) for area in areas]
+
+
+def _moved(pixels: range, within: range) -> range:
+    """By up to half a window either way, and never out of the area: what lies beyond may be another split's."""
+    start = pixels.start + random.randint(-(len(pixels) // 2), len(pixels) // 2)
+    start = min(max(start, within.start), within.stop - len(pixels))
+    return range(start, start + len(pixels))
+
+
+def _turned(sample: Sample) -> Sample:
+    """Any of a square's eight symmetries."""
+    axes = [axis for axis in (-2, -1) if random.random() < 0.5]
+    series, labels = sample.series.flip(axes), sample.labels.flip(axes)
+    return Sample(series.mT, sample.days, labels.mT) if random.random() < 0.5 else Sample(series, sample.days, labels)
+
+
+def _padded(tensors: Sequence[Tensor], fill: float) -> Tensor:
+    largest = np.max([tensor.shape for tensor in tensors], axis=0).tolist()
+    batch = tensors[0].new_full((len(tensors), *largest), fill)
+    for row, tensor in zip(batch, tensors, strict=True):
+        row[tuple(map(slice, tensor.shape))] = tensor
+    return batch

@@ -1,0 +1,114 @@
+"""A user's own series, as the folders that eo-learn saves and that a few calls of `numpy.save` also make.
+
+timestamps.json             a list of T dates
+data/NAME.npy               [T, H, W, bands], one or more
+mask_timeless/NAME.npy      [H, W] or [H, W, 1], the labels
+mask/NAME.npy               [T, H, W, 1], optional
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+from mixmatrix.errors import UsageError, unknown
+from mixmatrix.tasks.earth.scenes import Area, Found, Scene, parse_date, read_json, whole_area
+from mixmatrix.tasks.earth.settings import SeriesSettings
+from mixmatrix.tasks.reading.sources import entries, files_by_split, files_under
+
+DATES, NAMES = "timestamps.json", "label_names.json"
+SERIES, LABELS, MASKS = "data", "mask_timeless", "mask"
+HOLD_OUT_EVERY = 5
+
+
+def read_eopatches(root: Path, data: SeriesSettings) -> Found:
+    """With no split named, few scenes are cut here; many are left whole, to be shared out by their contents."""
+    folders = _folders(root)
+    groups = {split: [_area(folder, data) for folder in own] for split, own in files_by_split(root, folders).items()}
+    first, *others = (area.scene for areas in groups.values() for area in areas)
+    for scene in others:
+        if (own := [path.name for path in scene.arrays]) != (usual := [path.name for path in first.arrays]):
+            raise UsageError(
+                f"{scene.arrays[0].parent} has {', '.join(own)}, and {first.arrays[0].parent} has {', '.join(usual)}; "
+                "every scene needs the same arrays"
+            )
+
+    notes = []
+    if len(groups) == 1 and len(folders) < HOLD_OUT_EVERY:
+        groups = _cut(groups["train"])
+        notes.append("no validation split was given, so the bottom fifth of each scene is held out")
+    if data.clouds is None and (masks := _arrays(folders[0] / MASKS, strict=False)):
+        notes.append(f"not read: {MASKS}/ ({', '.join(masks)}); --set data.clouds=NAME hides what a mask marks")
+    names = _names(root / NAMES, data.encoding) if (root / NAMES).exists() else None
+    return Found(groups=groups, names=names, named_in=str(root / NAMES), notes=notes)
+
+
+def _folders(root: Path) -> list[Path]:
+    """Any one part of a scene gives it away, so that a scene which lacks the others is refused and not overlooked."""
+    found = set()
+    for file in files_under(root) if root.is_dir() else ():
+        if file.name == DATES:
+            found.add(file.parent)
+        elif file.parent.name in (SERIES, LABELS) and file.parent != root and ".npy" in file.suffixes:
+            found.add(file.parent.parent)
+    if not found:
+        raise UsageError(
+            f"{root} is neither a folder of PASTIS (metadata.geojson, DATA_S2/, ANNOTATIONS/) nor of scenes that each "
+            f"have {DATES}, {SERIES}/NAME.npy and {LABELS}/NAME.npy"
+        )
+    return sorted(found)
+
+
+def _area(folder: Path, data: SeriesSettings) -> Area:
+    stamps = read_json(folder / DATES, data.encoding)
+    if not isinstance(stamps, list):
+        raise UsageError(f'{folder / DATES} should be a list of dates, as in ["2019-03-01", "2019-03-11"]')
+    if not (arrays := _arrays(folder / SERIES)):
+        raise UsageError(f"{folder / SERIES} has no .npy file; it should hold the series [dates, height, width, bands]")
+    scene = Scene(
+        arrays=tuple(arrays.values()),
+        bands_last=True,
+        labels=_chosen(folder / LABELS, data.labels, "labels"),
+        dates=tuple(parse_date(stamp, str(folder / DATES)) for stamp in stamps),
+        void=data.void,
+        nodata=data.nodata,
+        clouds=None if data.clouds is None else _chosen(folder / MASKS, data.clouds, "clouds"),
+    )
+    return whole_area(scene, DATES)
+
+
+def _arrays(folder: Path, strict: bool = True) -> dict[str, Path]:
+    files = entries(folder) if folder.is_dir() else []
+    if strict and (other := [file for file in files if file.suffix != ".npy"]):
+        raise UsageError(f"{other[0]} is not a .npy file; unpack it, convert it with numpy.save, or move it away")
+    return {file.name.removesuffix(".npy"): file for file in files}
+
+
+def _chosen(folder: Path, name: str | None, setting: str) -> Path:
+    arrays = _arrays(folder)
+    if not arrays:
+        raise UsageError(f"{folder} has no .npy file; it should hold the {setting}")
+    if name is None and len(arrays) > 1:
+        raise UsageError(f"{folder} has {', '.join(arrays)}; name the {setting} with --set data.{setting}=NAME")
+    name = next(iter(arrays)) if name is None else name.removesuffix(".npy")
+    if name not in arrays:
+        raise UsageError(f"{folder}: {unknown('array', name, arrays)}")
+    return arrays[name]
+
+
+def _cut(areas: list[Area]) -> dict[str, list[Area]]:
+    groups: dict[str, list[Area]] = {"train": [], "val": []}
+    for area in areas:
+        if not (held := len(area.rows) // HOLD_OUT_EVERY):
+            raise UsageError(
+                f"{area.scene.labels} has too few rows to hold a fifth out; put scenes in folders named train and val"
+            )
+        groups["train"].append(replace(area, rows=area.rows[:-held]))
+        groups["val"].append(replace(area, rows=area.rows[-held:]))
+    return groups
+
+
+def _names(file: Path, encoding: str) -> dict[int, str]:
+    given = read_json(file, encoding)
+    try:
+        return {int(label): str(name).strip() for label, name in given.items()}
+    except (AttributeError, ValueError):
+        raise UsageError(f'{file} should name each label, as in {{"1": "wheat", "2": "corn"}}') from None

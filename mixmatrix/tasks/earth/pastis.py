@@ -1,0 +1,135 @@
+"""PASTIS as it is distributed (Sainte Fare Garnot and Landrieu, arXiv 2107.07933)."""
+
+import json
+from collections import defaultdict
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mixmatrix.errors import UsageError
+from mixmatrix.tasks.earth.scenes import Area, Found, Scene, parse_date, read_json, whole_area
+from mixmatrix.tasks.earth.settings import FOLDS, SeriesSettings
+
+METADATA, STATISTICS = "metadata.geojson", "NORM_S2_patch.json"
+VOID = 19
+CLASSES = (
+    "background",
+    "meadow",
+    "soft winter wheat",
+    "corn",
+    "winter barley",
+    "winter rapeseed",
+    "spring barley",
+    "sunflower",
+    "grapevine",
+    "beet",
+    "winter triticale",
+    "winter durum wheat",
+    "fruits, vegetables, flowers",
+    "potatoes",
+    "leguminous fodder",
+    "soybeans",
+    "orchard",
+    "mixed cereal",
+    "sorghum",
+)
+
+
+def find_pastis(path: Path) -> Path | None:
+    """The folder itself, or the one that the archive unpacks into."""
+    places = (path, path / "PASTIS")
+    return next((place for place in places if (place / METADATA).exists() or (place / "DATA_S2").exists()), None)
+
+
+def series_file(root: Path, patch: int) -> Path:
+    return root / "DATA_S2" / f"S2_{patch}.npy"
+
+
+def labels_file(root: Path, patch: int) -> Path:
+    return root / "ANNOTATIONS" / f"TARGET_{patch}.npy"
+
+
+def folds_by_split(run: int) -> dict[str, list[int]]:
+    """The five official runs are 123/4/5, 234/5/1, and so on round."""
+    turned = [*FOLDS[run - 1 :], *FOLDS[: run - 1]]
+    return {"train": turned[:3], "val": turned[3:4], "test": turned[4:]}
+
+
+def read_pastis(root: Path, data: SeriesSettings) -> Found:
+    for name in ("labels", "clouds", "void"):
+        if getattr(data, name) != SeriesSettings.model_fields[name].default:
+            raise UsageError(f"{root} is in PASTIS's layout, to which data.{name} does not apply; drop the setting")
+
+    folds: dict[int, list[Area]] = defaultdict(list)
+    listed = set()
+    for number, properties in enumerate(_patches(root / METADATA, data.encoding), start=1):
+        patch = _whole_number(properties, "ID_PATCH", f"{root / METADATA}, feature {number},")
+        place = f"{root / METADATA}, patch {patch},"
+        if (fold := _whole_number(properties, "Fold", place)) not in FOLDS:
+            raise UsageError(f"{place} is in fold {fold}; the folds are {FOLDS[0]} to {FOLDS[-1]}")
+        if (series := series_file(root, patch)) in listed:
+            raise UsageError(f"{place} is listed twice")
+        listed.add(series)
+        scene = Scene(
+            arrays=(series,),
+            bands_last=False,
+            labels=labels_file(root, patch),
+            dates=_dates(properties.get("dates-S2"), place),
+            void=VOID,
+            nodata=data.nodata,
+        )
+        folds[fold].append(whole_area(scene, METADATA))
+    if empty := [fold for fold in FOLDS if fold not in folds]:
+        raise UsageError(f"{root / METADATA} has no patch in fold {empty[0]}, and every run needs all five folds")
+
+    notes = []
+    if unlisted := sorted(set(root.glob("DATA_S2/S2_*.npy")) - listed):
+        notes.append(f"series left out because {METADATA} lacks them: {len(unlisted):,}, such as {unlisted[0].name}")
+    statistics = None
+    if (root / STATISTICS).exists():
+        first = folds[FOLDS[0]][0].scene
+        statistics = _statistics(root / STATISTICS, data.encoding, first.open_series(first.arrays[0]).shape[1])
+    else:
+        notes.append(f"there is no {STATISTICS}, so the bands' statistics are measured on the training folds")
+    names = dict(enumerate(CLASSES))
+    return Found(groups=folds, has_folds=True, names=names, named_in="PASTIS", statistics=statistics, notes=notes)
+
+
+def _patches(file: Path, encoding: str) -> list[dict[str, Any]]:
+    collection = read_json(file, encoding)
+    try:
+        return [dict(feature["properties"]) for feature in collection["features"]]
+    except (KeyError, TypeError, ValueError):
+        raise UsageError(f"{file} should hold a list of 'features', each with its 'properties'") from None
+
+
+def _whole_number(properties: dict[str, Any], key: str, place: str) -> int:
+    text = str(properties.get(key)).strip().removesuffix(".0")  # as GIS tools save a column of numbers
+    if not text.isdecimal():
+        raise UsageError(f"{place} needs a whole number as its {key}, not {properties.get(key)!r:.40}")
+    return int(text)
+
+
+def _dates(by_frame: Any, place: str) -> tuple[date, ...]:
+    try:
+        by_frame = json.loads(by_frame) if isinstance(by_frame, str) else by_frame
+        values = [by_frame[str(frame)] for frame in range(len(by_frame))]
+    except (KeyError, TypeError, ValueError):
+        raise UsageError(f'{place} needs dates-S2 to give a date for each frame "0", "1" and so on') from None
+    return tuple(parse_date(value, place) for value in values)
+
+
+def _statistics(file: Path, encoding: str, bands: int) -> dict[int, np.ndarray]:
+    given = read_json(file, encoding)
+    try:
+        table = np.array([[given[f"Fold_{fold}"][key] for key in ("mean", "std")] for fold in FOLDS], dtype=float)
+    except (KeyError, TypeError, ValueError):
+        table = np.empty(0)
+    if table.shape != (len(FOLDS), 2, bands) or not np.isfinite(table).all() or (table[:, 1] <= 0).any():
+        raise UsageError(
+            f"{file} should give Fold_1 to Fold_5 a 'mean' and a positive 'std' for each of {bands} bands; repair it, "
+            "or remove it to have them measured"
+        )
+    return dict(zip(FOLDS, table, strict=True))

@@ -1,0 +1,189 @@
+"""Series from either layout, as checked splits of windows."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mixmatrix.errors import UsageError
+from mixmatrix.tasks.data import DataInfo
+from mixmatrix.tasks.earth.eopatches import HOLD_OUT_EVERY, read_eopatches
+from mixmatrix.tasks.earth.pastis import find_pastis, folds_by_split, read_pastis
+from mixmatrix.tasks.earth.scenes import Area, Found
+from mixmatrix.tasks.earth.settings import FOLDS, EarthSettings, SeriesSettings
+from mixmatrix.tasks.earth.survey import MOST_CLASSES, Survey, band_statistics, survey, too_many_classes
+from mixmatrix.tasks.earth.windows import Windows, chosen_frames, day_of_year
+from mixmatrix.tasks.reading.cache import digest
+from mixmatrix.tasks.reading.sources import Source
+
+USUAL_NODATA = (-32768, -9999, 32767, 65535)
+
+Surveyed = Sequence[tuple[Area, Survey]]
+
+
+def describe_series(source: Source, settings: EarthSettings) -> DataInfo:
+    found = _find(source, settings.data)
+    groups = _surveyed(found)
+    everything = [pair for group in groups.values() for pair in group]
+    names = _classes(everything, found)
+    notes = list(found.notes)
+
+    if found.has_folds:
+        folds = folds_by_split(settings.data.fold)
+        splits = {split: [pair for fold in own for pair in groups[fold]] for split, own in folds.items()}
+    elif len(groups) == 1:
+        held_out = everything[HOLD_OUT_EVERY - 1 :: HOLD_OUT_EVERY]
+        kept = [pair for place, pair in enumerate(everything, start=1) if place % HOLD_OUT_EVERY]
+        splits = {"train": kept, "val": held_out}
+        notes.append("no validation split was given, so a fifth of the scenes is held out")
+    else:
+        splits = groups
+
+    if found.statistics:
+        statistics = np.mean([found.statistics[fold] for fold in folds["train"]], axis=0)
+    else:
+        statistics = band_statistics([surveyed for _, surveyed in splits["train"]])
+    if (blank := np.flatnonzero(np.isnan(statistics[0]))).size:
+        files = ", ".join(map(str, splits["train"][0][0].scene.arrays))
+        raise UsageError(f"band {blank[0] + 1} has no observed value in the training split, as in {files}")
+
+    windows = {split: _windows(split, part, settings) for split, part in splits.items()}
+    notes += _whole_set_notes(everything, settings)
+    prefix = f"fold {settings.data.fold}: " if found.has_folds else ""
+    notes += [prefix + note for note in _split_notes(splits, names, settings)]
+    if not found.has_folds and settings.data.protocol == "whole":
+        notes.append(_baseline(splits, names))
+
+    contents = {key: [_contents(pair) for pair in group] for key, group in groups.items()}
+    given = [table.tolist() for table in (found.statistics or {}).values()]
+    mean, std = statistics.tolist()
+    return DataInfo(
+        name=source.name,
+        fingerprint=digest(contents, given),
+        splits=windows,
+        facts={"classes": list(names.values()), "labels": list(names), "mean": mean, "std": std},
+        notes=notes,
+        sample=source.sample,
+        fold=settings.data.fold if found.has_folds else None,
+    )
+
+
+def _find(source: Source, data: SeriesSettings) -> Found:
+    if source.path is None:
+        raise UsageError(f"{source.name} does not exist; series are read from a folder, not from the Hugging Face Hub")
+    if (root := find_pastis(source.path)) is not None:
+        return read_pastis(root, data)
+    if data.fold != FOLDS[0]:
+        raise UsageError(f"{source.name} is not divided into folds; drop the setting data.fold")
+    return read_eopatches(source.path, data)
+
+
+def _surveyed(found: Found) -> dict[Any, list[tuple[Area, Survey]]]:
+    """Sorted by content, so that names and the order of listing change neither the batches nor the hold-out."""
+    listed = {key: sorted(found.groups[key], key=lambda area: area.scene.labels) for key in sorted(found.groups)}
+    areas = [area for group in listed.values() for area in group]
+    surveys = dict(zip(areas, survey(areas), strict=True))
+    for area in areas:
+        if (bands := len(surveys[area].sums)) != (usual := len(surveys[areas[0]].sums)):
+            files = (" with ".join(map(str, own.scene.arrays)) for own in (area, areas[0]))
+            raise UsageError(f"{next(files)} has {bands} bands, and {next(files)} has {usual}")
+    return {key: sorted(((area, surveys[area]) for area in group), key=_contents) for key, group in listed.items()}
+
+
+def _contents(pair: tuple[Area, Survey]) -> tuple[str, list[int]]:
+    area, surveyed = pair
+    return surveyed.digest, [day.toordinal() for day in area.scene.dates]
+
+
+def _classes(everything: Surveyed, found: Found) -> dict[int, str]:
+    """The labels that occur, in order, with their names."""
+    labels: set[int] = set()
+    for area, surveyed in everything:
+        for label in set(surveyed.labels) - labels - {area.scene.void}:
+            if label < 0 if found.names is None else label not in found.names:
+                problem = "is negative" if found.names is None else f"is no class of {found.named_in}"
+                remedy = "" if found.has_folds else f"; if it means no class, add --set data.void={label}"
+                raise UsageError(f"{area.scene.labels} has the label {label}, which {problem}{remedy}")
+            labels.add(label)
+        if len(labels) > MOST_CLASSES:
+            raise too_many_classes(area.scene.labels)
+    if len(labels) < 2:
+        scene = everything[0][0].scene
+        remedy = "" if found.has_folds else f"; if {scene.void} is a class, name another label with --set data.void=N"
+        raise UsageError(f"the labels, as in {scene.labels}, have fewer than two classes besides void{remedy}")
+    return {label: found.names[label] if found.names else f"class {label}" for label in sorted(labels)}
+
+
+def _windows(split: str, part: Surveyed, settings: EarthSettings) -> Windows:
+    side = settings.model.window
+    windows = Windows([area for area, _ in part], side, whole=settings.data.protocol == "whole")
+    example = windows.areas[0].scene
+    if not windows:
+        raise UsageError(
+            f"no window of {side} x {side} fits in the {split} split, as in {example.labels}; add --set "
+            "data.protocol=whole"
+        )
+    if all((windows[index].inside.labels() == example.void).all() for index in range(len(windows))):
+        raise UsageError(f"every pixel of the {split} split is void, as in {example.labels}")
+    return windows
+
+
+def _pixels(part: Surveyed) -> Counter[int]:
+    """Of each label but void."""
+    counts: Counter[int] = Counter()
+    for area, surveyed in part:
+        counts.update(dict(zip(surveyed.labels, surveyed.pixels, strict=True)))
+        del counts[area.scene.void]
+    return counts
+
+
+def _whole_set_notes(everything: Surveyed, settings: EarthSettings) -> Iterator[str]:
+    areas, side, most = [area for area, _ in everything], settings.model.window, settings.model.max_dates
+    published = settings.data.protocol == "published"
+    total = sum(len(area.rows) * len(area.columns) for area in areas)
+    if void := total - _pixels(everything).total():
+        yield f"void pixels (label {areas[0].scene.void}), which are neither learned nor scored: {void:,} of {total:,}"
+    if published and (lost := total - side**2 * len(Windows(areas, side, whole=False))):
+        yield f"pixels left out beyond the last {side} x {side} window, as published: {lost:,} of {total:,}"
+    if long := {area.scene: len(area.scene.dates) - most for area in areas if len(area.scene.dates) > most}:
+        yield (
+            f"series {'cut' if published else 'thinned evenly'} to model.max_dates={most}: {len(long):,}, such as "
+            f"{_short(next(area for area in areas if area.scene in long))}; dates left out: {sum(long.values()):,}"
+        )
+    if gaps := [(area, surveyed.missing) for area, surveyed in everything if surveyed.missing]:
+        count = sum(missing for _, missing in gaps)
+        yield f"values not observed (NaN, infinite, no-data or masked): {count:,}, such as in {_short(gaps[0][0])}"
+    for value in USUAL_NODATA:
+        if suspects := [area for area, surveyed in everything if value in surveyed.extremes]:
+            yield f"{_short(suspects[0])} holds {value}; if that means no data, add --set data.nodata={value}"
+
+
+def _split_notes(splits: Mapping[str, Surveyed], names: Mapping[int, str], settings: EarthSettings) -> Iterator[str]:
+    def days(area: Area) -> list[int]:
+        frames = chosen_frames(area.scene.dates, settings.model.max_dates, settings.data.protocol == "published")
+        return [day_of_year(area.scene.dates[frame]) for frame in frames]
+
+    learned = _pixels(splits["train"])
+    if unlearned := [name for label, name in names.items() if label not in learned]:
+        yield f"classes with no training pixel: {', '.join(unlearned)}"
+    seen_days = {day for area, _ in splits["train"] for day in days(area)}
+    seen_areas = {surveyed.digest for _, surveyed in splits["train"]}
+    for split in sorted(splits.keys() - {"train"}):
+        if new := sum(day not in seen_days for area, _ in splits[split] for day in days(area)):
+            yield f"{split} dates on a day of the year that training lacks, so its embedding is untrained: {new:,}"
+        if copies := sum(surveyed.digest in seen_areas for _, surveyed in splits[split]):
+            yield f"{split} scenes that are exact copies of training scenes: {copies:,}"
+
+
+def _baseline(splits: Mapping[str, Surveyed], names: Mapping[int, str]) -> str:
+    [(commonest, _)] = _pixels(splits["train"]).most_common(1)
+    scored = _pixels(splits.get("test") or splits["val"])
+    share = scored[commonest] / scored.total()
+    miou = share / len(scored.keys() | {commonest})
+    return f"always answering {names[commonest]}, the commonest in training, has mIoU {miou:.4f}, accuracy {share:.4f}"
+
+
+def _short(area: Area) -> str:
+    """A note travels with the run, so it names a file without the folders above its data set."""
+    return "/".join(area.scene.arrays[0].parts[-3:])

@@ -1,0 +1,81 @@
+"""One pass over every pixel of a data set, which is cached until a file changes."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mixmatrix.errors import UsageError
+from mixmatrix.tasks.earth.scenes import Area
+from mixmatrix.tasks.reading.cache import cached, file_stamp, with_progress
+
+VERSION = 1
+MOST_CLASSES = 255  # each is a stream through the spatial encoder
+PIXELS_AT_ONCE = 2**17
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Of one area. The lists of floats have an entry for each band."""
+
+    digest: str  # of the values and the labels
+    labels: list[int]
+    pixels: list[int]  # with each of those labels
+    missing: int  # values
+    observed: list[float]
+    sums: list[float]
+    squares: list[float]
+    extremes: list[float]  # the lowest and the highest value of any band
+
+
+def survey(areas: Sequence[Area]) -> list[Survey]:
+    def build(folder: Path) -> None:
+        found = [asdict(_survey(area)) for area in with_progress(areas, "Checking the series", len(areas))]
+        (folder / "survey.json").write_text(json.dumps(found))
+
+    readings = [(area.rows, area.columns, area.scene.void, area.scene.nodata) for area in areas]
+    stamp = file_stamp(path for area in areas for path in area.scene.files)
+    folder = cached("earth-survey", (VERSION, stamp, readings), build)
+    return [Survey(**fields) for fields in json.loads((folder / "survey.json").read_bytes())]
+
+
+def band_statistics(surveys: Sequence[Survey]) -> np.ndarray:
+    """The mean and deviation [2, C] of the observed values: NaN for a band with none, and 1 for a constant one."""
+    observed, sums, squares = np.sum([(found.observed, found.sums, found.squares) for found in surveys], axis=0)
+    with np.errstate(invalid="ignore"):
+        mean = sums / observed
+        deviation = np.sqrt((squares / observed - mean**2).clip(min=0))
+    return np.stack([mean, np.where(deviation > 1e-6 * np.abs(mean), deviation, 1)])
+
+
+def _survey(area: Area) -> Survey:
+    labels = area.labels()
+    values, pixels = np.unique(labels, return_counts=True)
+    if len(values) > MOST_CLASSES + 1:
+        raise too_many_classes(area.scene.labels)
+    contents = hashlib.sha256(repr(labels.shape).encode() + labels.tobytes())
+
+    frames, step = range(len(area.scene.dates)), max(PIXELS_AT_ONCE // labels.size, 1)
+    missing, moments, lowest, highest = 0, [], 0.0, 0.0
+    for first in frames[::step]:
+        series = np.ascontiguousarray(area.series(frames[first : first + step]))
+        gaps = np.isnan(series)
+        series[gaps] = 0
+        contents.update(series.data)
+        contents.update(np.packbits(gaps).data)
+        wide = series.astype(np.float64)
+        unseen = gaps.sum((0, 2, 3))
+        moments.append([len(series) * labels.size - unseen, wide.sum((0, 2, 3)), np.einsum("tchw,tchw->c", wide, wide)])
+        missing += int(unseen.sum())
+        lowest, highest = min(lowest, float(series.min())), max(highest, float(series.max()))
+    observed, sums, squares = np.sum(moments, axis=0).tolist()
+    return Survey(
+        contents.hexdigest(), values.tolist(), pixels.tolist(), missing, observed, sums, squares, [lowest, highest]
+    )
+
+
+def too_many_classes(file: Path) -> UsageError:
+    return UsageError(f"{file} brings the labels to more than {MOST_CLASSES} classes; does it number parcels instead?")

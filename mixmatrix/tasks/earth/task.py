@@ -1,0 +1,69 @@
+"""The task `earth`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from torchmetrics import MetricCollection
+from torchmetrics.classification import MulticlassAccuracy, MulticlassJaccardIndex
+
+from mixmatrix.configs import task_config
+from mixmatrix.registry.catalog import register_task
+from mixmatrix.tasks.base import Task
+from mixmatrix.tasks.earth.data import VOID, Batch, EarthData, Sample
+from mixmatrix.tasks.earth.model import TSViT
+from mixmatrix.tasks.earth.picture import draw_maps
+from mixmatrix.tasks.earth.settings import FOLDS, EarthSettings
+from mixmatrix.tasks.sums import Sums
+
+_CONFIG = task_config("earth")
+
+
+@register_task("earth")
+class CropSegmentation(Task):
+    """Crop segmentation of satellite image time series with TSViT."""
+
+    version = 1
+    Settings, Data = EarthSettings, EarthData
+    presets, sizes, folds = _CONFIG["presets"], _CONFIG["sizes"], FOLDS
+    metric, higher_is_better = "miou", True
+
+    metrics: MetricCollection
+
+    def __init__(self, settings: EarthSettings, facts: Mapping[str, Any]) -> None:
+        super().__init__(settings, facts)
+        classes = len(facts["classes"])
+        self.model = TSViT(settings.model, len(facts["mean"]), classes)
+        self.metrics = MetricCollection(
+            {
+                "miou": MulticlassJaccardIndex(classes, ignore_index=VOID, validate_args=False),
+                "accuracy": MulticlassAccuracy(classes, average="micro", ignore_index=VOID, validate_args=False),
+                "sums": Sums("loss", "pixels"),
+            },
+            compute_groups=False,
+        )
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.model(batch.series, batch.days, batch.inside).float()
+
+    def loss(self, batch: Batch) -> Tensor:
+        total = F.cross_entropy(self(batch), batch.labels, ignore_index=VOID, reduction="sum")
+        return total / (batch.labels != VOID).sum().clamp(min=1)
+
+    def evaluate(self, batch: Batch) -> None:
+        logits, labels = self(batch), batch.labels
+        for name in ("miou", "accuracy"):
+            self.metrics[name].update(logits.argmax(1), labels)
+        losses = F.cross_entropy(logits, labels, ignore_index=VOID, reduction="none")
+        self.metrics["sums"].update(loss=losses.sum((1, 2)), pixels=(labels != VOID).sum((1, 2)))
+
+    def scores(self) -> dict[str, float]:
+        scores = super().scores()
+        scores["loss"] /= scores.pop("pixels")
+        return scores
+
+    def preview(self, batch: list[Sample], folder: Path) -> None:
+        predicted = [self.model.segment(area.series, area.days).argmax(0) for area in batch]
+        draw_maps(batch, predicted, self.facts["classes"]).savefig(folder / "predictions.png")

@@ -1,0 +1,74 @@
+"""What the model sees at once: a window of an area, on some of its dates."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import date
+from typing import NamedTuple
+
+import numpy as np
+
+from mixmatrix.tasks.earth.scenes import Area
+
+
+class Span(NamedTuple):
+    """A window's extent along one axis."""
+
+    pixels: range
+    repeated: int  # how many of its first pixels belong to the window before
+
+
+class Window(NamedTuple):
+    area: Area
+    rows: Span
+    columns: Span
+
+    @property
+    def inside(self) -> Area:
+        return replace(self.area, rows=self.rows.pixels, columns=self.columns.pixels)
+
+
+def spans(pixels: range, side: int, whole: bool = True) -> list[Span]:
+    """Windows side by side. If `whole`, a last one is moved back to end at the edge; otherwise the rest is lost."""
+    full, rest = divmod(len(pixels), side)
+    found = [Span(pixels[number * side : (number + 1) * side], 0) for number in range(full)]
+    if whole and rest:
+        found.append(Span(pixels[-side:], side - rest if full else 0))
+    return found
+
+
+class Windows:
+    """The samples of a split."""
+
+    def __init__(self, areas: Sequence[Area], side: int, whole: bool) -> None:
+        self.areas, self.side, self.whole = areas, side, whole
+        counts = (len(rows) * len(columns) for rows, columns in map(self._spans, areas))
+        self.starts = list(itertools.accumulate(counts, initial=0))
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def __getitem__(self, index: int) -> Window:
+        number = bisect.bisect_right(self.starts, index) - 1
+        rows, columns = self._spans(self.areas[number])
+        row, column = divmod(index - self.starts[number], len(columns))
+        return Window(self.areas[number], rows[row], columns[column])
+
+    def _spans(self, area: Area) -> tuple[list[Span], list[Span]]:
+        return spans(area.rows, self.side, self.whole), spans(area.columns, self.side, self.whole)
+
+
+def day_of_year(day: date) -> int:
+    """From 0 to 365."""
+    return day.toordinal() - date(day.year, 1, 1).toordinal()
+
+
+def chosen_frames(dates: Sequence[date], most: int, published: bool) -> list[int]:
+    """In order of time, thinned evenly. TSViT's authors sort by day of the year, mixing the years, and cut the end."""
+    if published:
+        return sorted(range(len(dates)), key=lambda frame: day_of_year(dates[frame]))[:most]
+    in_order = sorted(range(len(dates)), key=dates.__getitem__)
+    if len(dates) <= most:
+        return in_order
+    return [in_order[place] for place in np.linspace(0, len(dates) - 1, most).round().astype(int)]
