@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs when it is called, so that --help answers at once."""
 
 import enum
+import io
 import signal
 import sys
 from pathlib import Path
@@ -151,6 +152,8 @@ def data(
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that runs are closed and processes ended
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # the table's arrows, in an ASCII locale
     try:
         app(prog_name="mixmatrix")
     except UsageError as error:

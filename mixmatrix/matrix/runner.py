@@ -18,6 +18,8 @@ from mixmatrix.matrix.progress import Board, say
 from mixmatrix.matrix.records import CURRENT, Record, Run, read_records
 from mixmatrix.matrix.spec import Matrix
 from mixmatrix.matrix.store import Store
+from mixmatrix.tasks.cores import usable_cores
+from mixmatrix.tasks.settings import TrainSettings
 
 MOST_DEFAULT_JOBS = 8
 
@@ -151,8 +153,6 @@ def prepared(matrix: Matrix, debug: bool) -> Iterator[Runner]:
 def _share_the_machine(cells: Sequence[Cell], jobs: int | None) -> tuple[int, int]:
     """Cells at once, and the cores of each. By default only CPU cells with a set number of threads run together."""
     from mixmatrix.matrix.training import device_of
-    from mixmatrix.tasks.data import usable_cores
-    from mixmatrix.tasks.settings import TrainSettings
 
     cores, best = usable_cores(), device_of(TrainSettings())
     wanted = {(train["device"], train["threads"]) for train in (cell.setup.settings["train"] for cell in cells)}

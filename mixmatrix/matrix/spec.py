@@ -1,6 +1,7 @@
 """What the user asked for: a matrix file, overridden by flags."""
 
 import os
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -24,13 +25,13 @@ def _listed(value: Any) -> Any:
 
 
 def _printable(text: str) -> str:
-    if not (text.strip() and text.isprintable() and len(text) <= 100):
+    if not (text.strip() and len(text) <= 100) or any(unicodedata.category(mark) in ("Cc", "Cs") for mark in text):
         raise ValueError("should be one line of 1 to 100 characters")
     return text.strip()
 
 
 Title = Annotated[str, AfterValidator(_printable)]
-Count = Annotated[int, Field(ge=1, strict=True)]
+Count = Annotated[int, Field(ge=1)]
 
 
 class _Strict(BaseModel):
@@ -121,6 +122,8 @@ def parse_value(text: str | bytes, context: str) -> Any:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}" if mark and isinstance(text, bytes) else ""
         problem = getattr(error, "problem", None) or f"{getattr(error, 'reason', error)}; save it as UTF-8"
+        if isinstance(text, bytes) and "\xa0".encode() in text:
+            problem += " (it has no-break spaces, as text copied from a web page does)"
         raise UsageError(f"{context}{place}: not valid YAML: {problem}") from None
     except (RecursionError, ValueError, TypeError) as error:
         raise UsageError(f"{context}: not valid YAML: {error}") from None

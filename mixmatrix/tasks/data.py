@@ -1,6 +1,5 @@
 """The data side of a task."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +10,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from mixmatrix.errors import UsageError
 from mixmatrix.tasks.batches import Samples, TrainingBatches, Transformed
+from mixmatrix.tasks.cores import usable_cores
 
 PREVIEW_SAMPLES = 16
 
@@ -94,8 +94,3 @@ class TaskData(LightningDataModule):
             pin_memory=self.trainer is not None and self.trainer.strategy.root_device.type == "cuda",
             **batching,
         )
-
-
-def usable_cores() -> int:
-    """Those that this process may run on, which under a cluster's scheduler are fewer than the machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

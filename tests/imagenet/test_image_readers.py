@@ -92,6 +92,10 @@ LABEL_FILES = {
     "tiny imagenet": ("val/val_annotations.txt", "".join(f"{n}.png\t{c}\t0\t1\t2\t3\n" for n, c in NAMED)),
     "kaggle": ("LOC_val_solution.csv", "ImageId,PredictionString\n" + "".join(f"{n},{c} 1 2 3 4 \n" for n, c in NAMED)),
     "caffe": ("val.txt", "".join(f"v_{level}.png {label}\n" for level, label in VAL)),
+    "pandas": (
+        "val.csv",
+        ",label,width,file\n" + "".join(f"{i},{c},8,{n}.png\n" for i, (n, c) in enumerate(NAMED)),
+    ),
     "classes in order": ("val_labels.txt", "".join(f"{c}\n" for _, c in NAMED)),
     "spreadsheet": (
         "val.csv",
@@ -128,6 +132,7 @@ def test_devkit_ids_are_mapped_through_meta_mat(tmp_path):
         ("v_100.png n01\nv_999.png n02\n", "line 2: there is no image 'v_999.png'"),
         ("".join(f"v_{level}.png {label + 1}\n" for level, label in VAL), "numbers its classes 1 to 3"),
         ("".join(f"{name}.png n09\n" for name, _ in NAMED), "'n09', which is no training folder"),
+        ("".join(f"{name}.png n01 cub\n" for name, _ in NAMED), "'n01 cub', which is no training folder"),
         ("v_100.png n01\n".encode("utf-16"), "not utf-8 text"),
     ],
 )

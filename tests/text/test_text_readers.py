@@ -15,6 +15,8 @@ from task_helpers import describe
 from transformers import AutoTokenizer
 
 from mixmatrix import UsageError
+from mixmatrix.tasks.reading.sources import Source
+from mixmatrix.tasks.reading.tables import open_tables
 from mixmatrix.tasks.text import tokenise
 from mixmatrix.tasks.text.documents import Piece
 from mixmatrix.tasks.text.tokens import IGNORED, Shard, Windows
@@ -50,7 +52,7 @@ def as_windows_files(root, split, documents):
 
 
 def as_json_lines(root, split, documents):
-    rows = [json.dumps({"id": 1, "text": text}, ensure_ascii=False) for text in documents]
+    rows = [json.dumps({"id": 1, "text": text}, ensure_ascii=False) for text in [*documents, None]]
     (root / f"{split}.jsonl").write_text("\n".join([*rows, "", ""]), encoding="utf-8-sig", newline="\r\n")
 
 
@@ -175,6 +177,18 @@ def test_wrong_corpora(tmp_path, files, message):
         (tmp_path / name).write_bytes(content)
     with pytest.raises(UsageError, match=message):
         describe("text", tmp_path)
+
+
+def test_what_load_dataset_returns_is_read(tmp_path, tmp_path_factory, monkeypatch):
+    """The route of a hub id, with a folder in the Hub's layout in its place."""
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path_factory.mktemp("datasets"))
+    tables = open_tables(Source(str(written(tmp_path, as_parquet)), None))
+    assert {split: list(table["text"])[:-1] for split, table in tables.items()} == DOCUMENTS
+
+
+def test_files_that_are_not_read_are_counted(tmp_path):
+    (written(tmp_path, as_files) / "train/more.jsonl.gz").touch()
+    assert describe("text", tmp_path).notes == ["files passed over as not being text: 1, such as more.jsonl.gz"]
 
 
 def test_another_encoding_can_be_named(tmp_path):

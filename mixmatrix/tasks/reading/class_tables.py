@@ -27,9 +27,7 @@ def read_class_tables(
 
     for split, values in labels.items():
         if None in values:
-            raise UsageError(
-                f"row {values.index(None)} of {source.name} ({split}) has no {column}; label it or remove it (-1 means unlabelled)"
-            )
+            raise UsageError(f"row {values.index(None)} of {source.name} ({split}) has no {column}; label or remove it")
     classes = getattr(train.features[column], "names", None) or sorted(set(labels["train"]))
     if len(classes) < 2:
         raise UsageError(f"the column {column!r} of {source.name} has fewer than two classes")
@@ -44,7 +42,7 @@ def read_class_tables(
 
 
 def _labels(table: Table, column: str) -> list[Any]:
-    """Each row's class, by name where the table has names, and None for an unlabelled row, which is often written -1."""
+    """Each row's class, by name where the table has names, and None where it is missing or -1."""
     if column not in table.column_names:
         return [None] * len(table)
     values = table.with_format("arrow")[column].to_pylist()

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from mixmatrix.errors import UsageError, one_line
-from mixmatrix.tasks.data import usable_cores
+from mixmatrix.tasks.cores import usable_cores
 from mixmatrix.tasks.reading.cache import cached, file_stamp, with_progress
 from mixmatrix.tasks.reading.tables import Table, choose_column, table_stamp
 

@@ -1,7 +1,8 @@
 """The label files that come with a flat folder of validation images."""
 
 import csv
-import os
+import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
@@ -10,6 +11,9 @@ from mixmatrix.tasks.reading.images import SUFFIXES
 from mixmatrix.tasks.reading.sources import read_text
 
 DEVKIT_TRUTH = "ILSVRC2012_devkit_t12/data/ILSVRC2012_validation_ground_truth.txt"
+_IMAGE_HEADINGS = ("image", "imageid", "image_id", "file", "filename", "file_name", "path")
+_CLASS_HEADINGS = ("class", "label", "category", "wnid")
+_BOXES = re.compile(r"( \d+){4}( .*)?$")  # as in Kaggle's file, after the class
 
 
 def find_label_file(root: Path, folder: Path, split: str) -> Path | None:
@@ -35,32 +39,50 @@ def read_labels(file: Path, images: Sequence[Path], classes: Sequence[str], enco
 
 
 def _fields(line: str) -> list[str]:
-    line = line.strip()
-    delimiter = next((mark for mark in "\t,;" if mark in line), " ")
-    return [field.strip() for field in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) if field]
+    """Empty for a blank row. Without a delimiter, the first space ends the image's name."""
+    delimiter = next((mark for mark in "\t,;" if mark in line), None)
+    fields = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) if delimiter else line.split(None, 1)
+    fields = [field.strip() for field in fields]
+    return fields if any(fields) else []
 
 
 def _by_name(file: Path, rows: dict[int, list[str]], images: Sequence[Path]) -> list[str]:
-    stems = {image.stem: image for image in images}
+    stems = {_plain(image.stem): image for image in images}
     if len(stems) < len(images):
-        twin = next(image for image in images if stems[image.stem] != image)
-        raise UsageError(f"{twin} and {stems[twin.stem]} share a name, so {file.name} cannot tell them apart")
+        twin = next(image for image in images if stems[_plain(image.stem)] != image)
+        raise UsageError(f"{twin} and {stems[_plain(twin.stem)]} share a name, so {file.name} cannot tell them apart")
+
+    first, name_column, class_column = min(rows), 0, 1
+    if not any(_stem(field) in stems or Path(field).suffix.lower() in SUFFIXES for field in rows[first]):
+        header = [field.lower() for field in rows.pop(first)]
+        name_column = next((header.index(word) for word in _IMAGE_HEADINGS if word in header), 0)
+        class_column = next((header.index(word) for word in _CLASS_HEADINGS if word in header), name_column + 1)
+
     labels: dict[str, str] = {}
-    for place, (number, (name, *rest)) in enumerate(rows.items()):
-        name = PureWindowsPath(name).name  # takes either kind of slash
-        stem, suffix = os.path.splitext(name)
-        stem = stem if suffix.lower() in SUFFIXES else name
-        if stem not in stems and place == 0 and suffix.lower() not in SUFFIXES:
-            continue  # a header
-        if stem not in stems:
-            raise UsageError(f"{file}, line {number}: there is no image {name!r} in {images[0].parent}")
-        if not rest:
+    for number, fields in rows.items():
+        name, label = (fields[column] if column < len(fields) else "" for column in (name_column, class_column))
+        if _stem(name) not in stems:
+            raise UsageError(
+                f"{file}, line {number}: there is no image {name!r} in {images[0].parent}; after at most one "
+                "header, each line must be 'IMAGE CLASS'"
+            )
+        if not label:
             raise UsageError(f"{file}, line {number}: {name} has no class; each line needs an image and its class")
-        if labels.setdefault(stem, rest[0]) != rest[0]:
-            raise UsageError(f"{file}, line {number}: {name} has two classes, {labels[stem]} and {rest[0]}")
-    if missing := [image for image in images if image.stem not in labels]:
+        if labels.setdefault(_stem(name), label) != label:
+            raise UsageError(f"{file}, line {number}: {name} has two classes, {labels[_stem(name)]} and {label}")
+    if missing := [image for stem, image in stems.items() if stem not in labels]:
         raise UsageError(f"{file} has no line for {len(missing)} of the images, such as {missing[0].name}")
-    return [labels[image.stem] for image in images]
+    return [labels[stem] for stem in stems]
+
+
+def _stem(written: str) -> str:
+    path = PureWindowsPath(_plain(written))  # takes either kind of slash
+    return path.stem if path.suffix.lower() in SUFFIXES else path.name
+
+
+def _plain(name: str) -> str:
+    """One spelling for accents, which macOS stores decomposed, and for spaces."""
+    return unicodedata.normalize("NFC", name).replace("\xa0", " ")
 
 
 def _in_order(file: Path, labels: list[str], images: Sequence[Path], classes: Sequence[str]) -> list[str]:
@@ -83,10 +105,10 @@ def _in_order(file: Path, labels: list[str], images: Sequence[Path], classes: Se
 
 
 def _class_names(file: Path, labels: list[str], classes: Sequence[str]) -> list[str]:
-    known = set(classes)
-    labels = [label if label in known else (label.split() or [""])[0] for label in labels]  # Kaggle's has boxes after
-    if set(labels) <= known:
-        return labels
+    known = {_plain(name): name for name in classes}
+    labels = [_plain(label) if _plain(label) in known else _BOXES.sub("", _plain(label)) for label in labels]
+    if set(labels) <= known.keys():
+        return [known[label] for label in labels]
     if all(label.isdecimal() for label in labels) and not any(name.isdecimal() for name in classes):
         numbers = [int(label) for label in labels]
         if min(numbers) == 0 and max(numbers) < len(classes):

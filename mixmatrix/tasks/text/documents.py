@@ -26,6 +26,7 @@ class Piece(NamedTuple):
 class Corpus(NamedTuple):
     splits: dict[str, Callable[[], Iterator[Piece]]]  # each call reads the split again
     stamp: object  # changes when the text does
+    notes: tuple[str, ...] = ()
 
 
 def open_corpus(source: Source, data: CorpusSettings) -> Corpus:
@@ -37,14 +38,16 @@ def open_corpus(source: Source, data: CorpusSettings) -> Corpus:
         )
     root = source.path
     assert root is not None
-    files = [root] if root.is_file() else files_under(root, JSON_LINES | PLAIN_TEXT)
-    files = [path for path in files if path == root or path.stem.lower() not in _ABOUT_THE_DATA]
+    found = [path for path in files_under(root) if path == root or path.stem.lower() not in _ABOUT_THE_DATA]
+    files = [path for path in found if path == root or path.suffix.lower() in JSON_LINES | PLAIN_TEXT]
+    others = sorted(set(found) - set(files))
     if not files:
         raise UsageError(f"{root} holds no text; expected .txt, .jsonl or .parquet files, or .bin or .npy token shards")
     groups = files_by_split(root, files)
     return Corpus(
         {split: functools.partial(_file_pieces, paths, data) for split, paths in groups.items()},
         {split: file_stamp(paths) for split, paths in groups.items()},
+        (f"files passed over as not being text: {len(others)}, such as {others[0].name}",) if others else (),
     )
 
 
@@ -82,6 +85,8 @@ def _row_text(line: str, place: str, data: CorpusSettings) -> str:
     except (ValueError, RecursionError) as error:
         raise UsageError(f'{place} is not JSON; each line must be one object, such as {{"text": "..."}}') from error
     key = data.text_column or "text"
+    if isinstance(row, dict) and row.get(key, "") is None:
+        return ""
     if not isinstance(row, dict) or not isinstance(row.get(key), str):
         has = f", only {', '.join(row)}" if isinstance(row, dict) and row and key not in row else ""
         raise UsageError(f"{place} has no text under {key!r}{has}; name the field with --set data.text_column=NAME")

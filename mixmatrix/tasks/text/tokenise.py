@@ -23,7 +23,7 @@ def tokenise(corpus: Corpus, tokenizer: Tokenizer, data: CorpusSettings) -> Toke
     folder = cached("tokens", key, lambda out: _write_corpus(corpus, tokenizer, data.eval_bytes, dtype, out))
     record = json.loads((folder / "record.json").read_bytes())
     splits = {split: [Shard(folder / f"{split}.bin", dtype, 0, count)] for split, count in record["tokens"].items()}
-    return Tokenised(splits, record["bytes"], record["fingerprint"], record["notes"])
+    return Tokenised(splits, record["bytes"], record["fingerprint"], [*corpus.notes, *record["notes"]])
 
 
 def _write_corpus(corpus: Corpus, tokenizer: Tokenizer, limit: int, dtype: str, folder: Path) -> None:
