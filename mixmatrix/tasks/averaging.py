@@ -1,0 +1,57 @@
+"""Which weights are scored: a moving average of the trained ones, or those that validated best."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.callbacks import WeightAveraging
+from torch import Tensor
+
+from mixmatrix.tasks.base import Task
+
+
+def moving_average(decay: float, device: torch.device, ramp: float | None = None) -> Callback:
+    """Validates an exponential moving average of weights and buffers, and leaves it in the model after training.
+
+    With `ramp`, the decay is at most (1 + n) / (10 + n) for n = ramp * step, so that the first steps are forgotten.
+    """
+    return WeightAveraging(device, multi_avg_fn=functools.partial(_average, decay, ramp))
+
+
+def _average(decay: float, ramp: float | None, means: list[Tensor], values: list[Tensor], earlier: Tensor) -> None:
+    if ramp is not None:
+        n = ramp * (int(earlier) + 1)
+        decay = min(decay, (1 + n) / (10 + n))
+    for mean, value in zip(means, values, strict=True):
+        if mean.is_floating_point() or mean.is_complex():
+            mean.lerp_(value, 1 - decay)
+        else:
+            mean.copy_(value)
+
+
+class KeepBest(Callback):
+    """Gives the test split, and so the checkpoint, the weights that validated best.
+
+    Without a test split it changes nothing, so it never selects on the split that is scored. One instance must serve
+    training and testing, and stand before a moving average, which takes its weights away as validation ends.
+    """
+
+    def __init__(self) -> None:
+        self.weights: dict[str, Any] | None = None
+        self.merit, self.step = 0.0, 0
+
+    def on_validation_epoch_end(self, trainer: Trainer, task: LightningModule) -> None:
+        assert isinstance(task, Task)
+        merit = task.scores()[task.metric] * (1 if task.higher_is_better else -1)
+        if self.weights is None or merit >= self.merit:
+            self.weights, self.merit, self.step = copy.deepcopy(task.state_dict()), merit, trainer.global_step
+
+    def on_test_start(self, trainer: Trainer, task: LightningModule) -> None:
+        if self.weights is not None:
+            task.load_state_dict(self.weights)
+
+    def on_test_epoch_end(self, trainer: Trainer, task: LightningModule) -> None:
+        if self.weights is not None:
+            task.log("val/best_step", float(self.step), logger=False)

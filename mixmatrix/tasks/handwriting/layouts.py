@@ -1,0 +1,200 @@
+"""Tell which layout a data set has, and read IAM, LAM, image-and-text pairs and tables."""
+
+import json
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from pathlib import Path, PureWindowsPath
+
+from mixmatrix.errors import UsageError
+from mixmatrix.tasks.handwriting.lines import (
+    PAGE_COLUMNS,
+    TEXT_COLUMNS,
+    Entry,
+    Lines,
+    count,
+    find_image,
+    is_image_name,
+    lines_in_files,
+    place_of,
+    read_rows,
+)
+from mixmatrix.tasks.handwriting.listings import read_listing
+from mixmatrix.tasks.handwriting.settings import LineDataSettings
+from mixmatrix.tasks.handwriting.transcripts import normalise
+from mixmatrix.tasks.reading.images import ImageColumn
+from mixmatrix.tasks.reading.sources import SPLIT_WORDS, Source, entries, files_by_split, files_under
+from mixmatrix.tasks.reading.tables import Table, choose_column, open_tables
+
+Splits = dict[str, list[Entry]]
+
+LAYOUT = (
+    "expected IAM's ascii/lines.txt, LAM's lines/split/basic, a .txt beside each image, TSV or CSV files of image "
+    "and text, or parquet files"
+)
+IAM_LISTS = {"trainset.txt": "train", "validationset1.txt": "val", "validationset2.txt": "val", "testset.txt": "test"}
+LAM_SPLITS = ("LAM/lines/split/basic", "lines/split/basic", "split/basic")
+_IAM_ROW = re.compile(r"(?P<name>(?P<form>(?P<series>\w+)-\w+)-\d+)\s+(ok|err)(\s+-?\d+){6}(\s+(?P<text>.*))?")
+_LISTING_STEMS = {*SPLIT_WORDS, "labels", "gt"}  # of a .txt that lists many lines
+_ABOUT_THE_DATA = {"readme", "license", "licence", "copying", "citation"}
+
+
+def find_lines(source: Source, data: LineDataSettings, notes: list[str]) -> dict[str, Lines]:
+    if (tables := open_tables(source)) is not None:
+        return {split: _read_table(table, f"{source.name} ({split})", data) for split, table in tables.items()}
+    assert source.path is not None
+    if source.path.is_file():
+        root, splits = source.path.parent, _read_listings(source.path, [source.path], data, notes)
+    else:
+        root, splits = source.path, _read_folder(source.path, data, notes)
+    return lines_in_files(root, splits, data.skip_missing, notes)
+
+
+def _read_folder(root: Path, data: LineDataSettings, notes: list[str]) -> Splits:
+    for name in ("ascii/lines.txt", "lines.txt"):
+        if (root / name).is_file():
+            listed = _read_iam(root, root / name, data.encoding)
+            return _by_lists(root, listed, data, notes) or {"train": listed}
+    for name in LAM_SPLITS:
+        if (folder := root / name).is_dir():
+            return _read_lam(folder, data.encoding)
+
+    files = files_under(root)
+    images = [path for path in files if is_image_name(path.name)]
+    texts = [path for path in files if path.suffix.lower() == ".txt" and path.stem.lower() not in _ABOUT_THE_DATA]
+    listings = [path for path in files if path.suffix.lower() in (".tsv", ".csv")]
+    listings = listings or [path for path in texts if path.stem.lower() in _LISTING_STEMS]
+    paired = {_pair_key(path) for path in images} & {_pair_key(path) for path in texts}
+    if paired and (not listings or 2 * len(paired) > len(images)):
+        return _read_pairs(root, images, texts, data, notes)
+    if listings:
+        return _read_listings(root, listings, data, notes)
+    packed = " (unpack its archives)" if any(path.suffix in (".tgz", ".tar", ".zip", ".gz") for path in files) else ""
+    raise UsageError(f"{root} holds no transcribed lines{packed}; {LAYOUT}")
+
+
+def _read_iam(root: Path, file: Path, encoding: str) -> list[Entry]:
+    """Rows marked `err` are kept: the mark is about the boxes of their words."""
+    images = root / "lines" if (root / "lines").is_dir() else root
+    listed = []
+    for number, row in enumerate(map(str.strip, read_rows(file, encoding)), start=1):
+        if not row or row.startswith("#"):
+            continue
+        if not (found := _IAM_ROW.fullmatch(row)):
+            raise UsageError(
+                f"{file}, line {number}: expected IAM's 'a01-000u-00 ok 154 19 408 746 1663 91 A|MOVE'; if this is "
+                "a file of images and texts, give its path and not its folder's"
+            )
+        image = images / found["series"] / found["form"] / f"{found['name']}.png"
+        listed.append(Entry(image, (found["text"] or "").replace("|", " "), f"{file}, line {number}"))
+    return listed
+
+
+def _read_lam(folder: Path, encoding: str) -> Splits:
+    splits = {}
+    for split in ("train", "val", "test"):
+        if split != "train" and not (folder / f"{split}.json").is_file():
+            continue
+        file, images = folder / f"{split}.json", folder.parents[1] / "img"
+        try:
+            records = json.loads("\n".join(read_rows(file, encoding)))
+        except json.JSONDecodeError as error:
+            raise UsageError(f"{file} is not valid JSON: {error}") from error
+        splits[split] = listed = list[Entry]()
+        for number, record in enumerate(records if isinstance(records, list) else [None], start=1):
+            match record:
+                case {"img": str(name), "text": str() | None as text}:
+                    listed.append(Entry(find_image(images, name), text or "", f"{file}, record {number}"))
+                case _:
+                    raise UsageError(
+                        f"{file}, record {number}: expected a list of objects with the strings img and text"
+                    )
+    return splits
+
+
+def _pair_key(path: Path) -> str:
+    return unicodedata.normalize("NFC", os.path.splitext(path)[0].removesuffix(".gt"))
+
+
+def _read_pairs(root: Path, images: list[Path], texts: list[Path], data: LineDataSettings, notes: list[str]) -> Splits:
+    image_of: dict[str, Path] = {}
+    for image in images:
+        if (twin := image_of.setdefault(_pair_key(image), image)) != image:
+            raise UsageError(f"{image} and {twin.name} would share a transcript; keep one")
+    lists = _split_lists(root)
+    listed = {}
+    for file in texts:
+        if file not in lists or _pair_key(file) in image_of:
+            image = image_of.get(_pair_key(file), Path(_pair_key(file) + images[0].suffix))
+            listed[file] = Entry(image, " ".join(read_rows(file, data.encoding)), str(file))
+    if splits := _by_lists(root, list(listed.values()), data, notes):
+        return splits
+    return {split: [listed[file] for file in files] for split, files in files_by_split(root, listed).items()}
+
+
+def _split_lists(root: Path) -> dict[Path, str]:
+    """HTR-VT's train.ln, IAM's trainset.txt and the like, with the split of each."""
+    names = {word + suffix: split for word, split in SPLIT_WORDS.items() for suffix in (".ln", ".uttlist", ".txt")}
+    return {path: split for path in entries(root) if (split := (names | IAM_LISTS).get(path.name.lower()))}
+
+
+def _by_lists(root: Path, listed: list[Entry], data: LineDataSettings, notes: list[str]) -> Splits:
+    """A list names a line, with or without a suffix, or a whole form. With no lists, the result is empty."""
+    named = defaultdict(list)
+    for entry in listed:
+        stem = unicodedata.normalize("NFC", entry.image.stem)
+        named[stem].append(entry)
+        named[f"form {stem.rpartition('-')[0]}"].append(entry)
+    splits: Splits = defaultdict(list)
+    unknown = []
+    for file, split in _split_lists(root).items():
+        chosen = splits[split]
+        for number, row in enumerate(map(str.strip, read_rows(file, data.encoding)), start=1):
+            if not row or row.startswith("#"):
+                continue
+            name = PureWindowsPath(unicodedata.normalize("NFC", row.strip('"'))).name
+            name = os.path.splitext(name)[0] if is_image_name(name) else name
+            if len({entry.image for entry in named[name]}) > 1:
+                raise UsageError(f"{file}, line {number}: images in several folders are named {name}; rename them")
+            chosen += (found := named[name] or named[f"form {name}"])
+            unknown += [] if found else [f"{file}, line {number}: {name}"]
+    if unknown and not data.skip_missing:
+        raise UsageError(
+            f"{unknown[0]} has no transcript; correct the name, or leave such lines out with "
+            "--set data.skip_missing=true"
+        )
+    if splits:
+        used = {entry for chosen in splits.values() for entry in chosen}
+        count(notes, "listed lines left out because the transcript is missing", unknown)
+        count(notes, "lines left out because no split lists them", [e.image.name for e in listed if e not in used])
+    return dict(splits)
+
+
+def _read_listings(root: Path, files: list[Path], data: LineDataSettings, notes: list[str]) -> Splits:
+    splits: Splits = defaultdict(list)
+    for split, named in files_by_split(root, files).items():
+        for file in named:
+            for stated, entry in read_listing(file, data, notes):
+                splits[stated or split].append(entry)
+    return dict(splits)
+
+
+def _read_table(table: Table, title: str, data: LineDataSettings) -> Lines:
+    import pyarrow
+
+    images, columns = ImageColumn(table, data.image_column, title), table.with_format("arrow")
+    strings = [field.name for field in table.data.schema if field.type in (pyarrow.string(), pyarrow.large_string())]
+    usual = [name for name in strings if name.lower() in TEXT_COLUMNS]
+    column = choose_column(table, usual or strings, data.text_column, "text_column")
+    if column not in strings:
+        raise UsageError(f"the column {column!r} of {title} holds no text")
+    texts = [normalise(text or "") for text in columns[column].to_pylist()]
+
+    pages: list[str | None] = [None] * len(table)
+    if (usual := [name for name in table.column_names if name.lower() in PAGE_COLUMNS]) or data.page_column:
+        pages = list(map(str, columns[choose_column(table, usual, data.page_column, "page_column")].to_pylist()))
+    names = [""] * len(table)
+    if "path" in getattr(table.data.schema.field(images.column).type, "names", ()):
+        names = [name or "" for chunk in columns[images.column].chunks for name in chunk.field("path").to_pylist()]
+    return Lines(images, texts, [place_of(names[row], pages[row], row) for row in range(len(table))])

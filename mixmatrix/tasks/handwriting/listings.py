@@ -1,0 +1,155 @@
+"""TSV and CSV files of image and text, as programs and spreadsheets write them."""
+
+import csv
+import io
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from mixmatrix.errors import UsageError
+from mixmatrix.tasks.handwriting.lines import (
+    PAGE_COLUMNS,
+    TEXT_COLUMNS,
+    Entry,
+    count,
+    find_image,
+    is_image_name,
+    read_rows,
+)
+from mixmatrix.tasks.handwriting.settings import LineDataSettings
+from mixmatrix.tasks.reading.sources import SPLIT_WORDS
+
+Rows = dict[int, list[str]]  # the fields, by the line on which they start
+
+DELIMITERS = "\t;,|"
+_WRAPPED = re.compile(r'"([^"]|"")*"')
+_CELL_OF_SEVERAL_LINES = re.compile(r'(^|\t)"[^"\t]*\n[^"\t]*"(\t|$)', re.MULTILINE)
+_QUOTE_SETTING = "--set data.quoted=false if its quote marks are part of the text, or true if they wrap fields"
+
+
+def read_listing(file: Path, data: LineDataSettings, notes: list[str]) -> list[tuple[str | None, Entry]]:
+    """Each line, with its split if the file has a column for that."""
+    if file.suffix.lower() in (".xlsx", ".xls", ".ods", ".zip", ".tgz", ".gz") or is_image_name(file.name):
+        raise UsageError(f"{file} is not a TSV or CSV file; save or unpack it as one, or give a folder")
+    lines = read_rows(file, data.encoding)
+    delimiter = max(DELIMITERS, key=lambda mark: sum(_lists_an_image(line, mark) for line in lines))
+    header, rows = _without_heading(file, _parse(file, lines, delimiter, data.quoted), notes)
+    width = len(header) or max(2, min(map(len, rows.values())))
+    for number, fields in rows.items():
+        if any(fields[width:]) or (len(fields) > width and delimiter != "\t"):
+            raise UsageError(
+                f"{file}, line {number}: {len(fields)} fields where {width} are expected; put a transcript that "
+                f"holds {delimiter!r} in quote marks"
+            )
+        fields += [""] * (width - len(fields))
+
+    filled = [place for place in range(width) if any(fields[place] for fields in rows.values())]
+    first = next(iter(rows.values()))
+    image = _column(file, header, data.image_column, ()) if data.image_column else _image_field(first)
+    text = _column(file, header, data.text_column, TEXT_COLUMNS)
+    page, split = _column(file, header, data.page_column, PAGE_COLUMNS), _column(file, header, None, ("split",))
+    if text is None:
+        if len(others := [place for place in filled if place not in (image, page, split)]) != 1:
+            raise UsageError(
+                f"{file} has {len(others)} columns that could be the transcript; head the right one 'text', or name "
+                "it with --set data.text_column=NAME"
+            )
+        text = others[0]
+    assert image is not None
+
+    folder = _image_folder(file, [fields[image] for fields in rows.values()])
+    listed = []
+    for number, fields in rows.items():
+        origin = f"{file}, line {number}"
+        if not is_image_name(fields[image]):
+            raise UsageError(f"{origin}: {fields[image][:60]!r} is not an image's name, such as lines/0001.png")
+        if split is not None and fields[split].lower() not in SPLIT_WORDS:
+            raise UsageError(f"{origin}: the split {fields[split]!r} is not train, val or test")
+        entry = Entry(find_image(folder, fields[image]), fields[text], origin, None if page is None else fields[page])
+        listed.append((None if split is None else SPLIT_WORDS[fields[split].lower()], entry))
+    return listed
+
+
+def _image_field(fields: list[str]) -> int | None:
+    return next((place for place, field in enumerate(fields) if is_image_name(field)), None)
+
+
+def _lists_an_image(line: str, delimiter: str) -> bool:
+    return delimiter in line and any(is_image_name(field.strip().strip('"')) for field in line.split(delimiter))
+
+
+def _parse(file: Path, lines: list[str], delimiter: str, quoted: bool | None) -> Rows:
+    if quoted is None:
+        quoted = delimiter in ",;" or _wraps_fields(file, lines, delimiter)
+    text = "\n".join(line.rstrip(" ") for line in lines)
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+    rows, number = {}, 1
+    try:
+        for fields in reader:
+            if any(_lists_an_image(line, delimiter) for field in fields for line in field.split("\n")[1:]):
+                raise csv.Error("a quote mark is not closed, and takes in the next row")
+            if any(fields := [field.strip() for field in fields]):
+                rows[number] = fields
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise UsageError(f"{file}, line {number} cannot be read ({error}); mend it, or {_QUOTE_SETTING}") from error
+    return rows
+
+
+def _wraps_fields(file: Path, lines: list[str], delimiter: str) -> bool:
+    """A spreadsheet quotes the fields of a TSV file as in CSV, and most programs write quote marks as they are."""
+    rows = [[field.strip() for field in line.split(delimiter)] for line in lines if _lists_an_image(line, delimiter)]
+    fields = [field for row in rows for field in row if field]
+    marked = [field for field in fields if '"' in field]
+    wrapped = [field[1:-1] for field in marked if _WRAPPED.fullmatch(field)]
+    if any('""' in inside or is_image_name(inside) for inside in wrapped):
+        return True
+    if _CELL_OF_SEVERAL_LINES.search("\n".join(lines)):
+        return True
+    if not marked or len(wrapped) < len(marked):
+        return False
+    if len(wrapped) < len(rows) and not all("," in inside or ";" in inside for inside in wrapped):
+        return False  # no spreadsheet would have quoted these and not the others
+    raise UsageError(f'{file} has fields like "{wrapped[0]}", which can be read in two ways; {_QUOTE_SETTING}')
+
+
+def _without_heading(file: Path, rows: Rows, notes: list[str]) -> tuple[list[str], Rows]:
+    """The header, if there is one, and the rows of lines."""
+    start = next((number for number, fields in rows.items() if len(fields) > 1 and _image_field(fields) is not None), 0)
+    if not start:
+        raise UsageError(
+            f"{file} has no row like 'lines/0001.png,the text', with a tab, comma or semicolon after the image's name"
+        )
+    above = [number for number in rows if number < start]
+    for number in above:
+        if _image_field([*rows[number], *rows[number][0].split()[:1]]) is not None:
+            raise UsageError(f"{file}, line {number}: the image's name and its text are not in separate fields")
+    above = [number for number in above if not rows[number][0].startswith("#")]
+    header = rows[above[-1]] if above and sum(map(bool, rows[above[-1]])) > 1 else []
+    is_usual = any(name.lower() in TEXT_COLUMNS for name in header)
+    count(notes, "rows passed over as headings", [f"{file}, line {n}" for n in (above[:-1] if is_usual else above)])
+    return header, {
+        number: fields
+        for number, fields in rows.items()
+        if number >= start and fields != header and not (fields[0].startswith("#") and _image_field(fields) is None)
+    }
+
+
+def _column(file: Path, header: list[str], given: str | None, usual: Collection[str]) -> int | None:
+    names = [name.lower() for name in header]
+    places = [place for place, name in enumerate(names) if (name == given.lower() if given else name in usual)]
+    if given and not places:
+        raise UsageError(f"{file} has no column {given!r}; its header is {', '.join(header) or 'missing'}")
+    if len(places) > 1:
+        first, second = (header[place] for place in places[:2])
+        raise UsageError(f"{file} has the columns {first!r} and {second!r}, either of which could be meant; rename one")
+    return places[0] if places else None
+
+
+def _image_folder(file: Path, names: list[str]) -> Path:
+    """Where the names start from: one folder for a whole file, so that a missing image is never taken from another."""
+    here = file.parent
+    folders = [here, *(here / name for name in (file.stem, "images", "img", "lines")), here.parent]
+    return max(folders, key=lambda folder: sum(os.path.isfile(find_image(folder, name)) for name in names[:100]))

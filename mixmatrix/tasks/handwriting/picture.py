@@ -1,0 +1,39 @@
+"""Lines with their transcripts and what the model reads in them."""
+
+import textwrap
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from mixmatrix.tasks.handwriting.data import Batch
+from mixmatrix.tasks.handwriting.settings import FRAME
+
+WIDTH, TALLEST_LINE, TEXT_ROW = 10, 0.5, 0.17  # inches
+COLUMNS = 125  # characters in a row of text
+
+
+def draw_readings(batch: Batch, readings: Sequence[str], path: Path) -> None:
+    """From the top down, in inches, so that long samples get the rows of text that they need."""
+    _, height, widest = batch.images.shape
+    scale = min(TALLEST_LINE / height, (WIDTH - 0.4) / widest)
+    figure = Figure()
+    axes = figure.add_axes((0, 0, 1, 1))
+    top = 0.15
+    for image, frames, truth, reading in zip(batch.images, batch.frames.tolist(), batch.texts, readings, strict=True):
+        extent = (0.2, 0.2 + scale * FRAME * frames, top + scale * height, top)
+        axes.imshow(image[:, : FRAME * frames].cpu().numpy(), cmap="gray", vmin=0, vmax=1, extent=extent)
+        top += scale * height + 0.05
+        verdict = "black" if reading == truth else "tab:red"
+        for label, text, colour in (("truth: ", truth, "black"), ("read:  ", reading, verdict)):
+            for row in textwrap.wrap(label + text, COLUMNS, subsequent_indent=" " * len(label)):
+                axes.text(0.2, top, row, color=colour, family="monospace", fontsize=9, va="top", parse_math=False)
+                top += TEXT_ROW
+        top += 0.15
+    axes.set(xlim=(0, WIDTH), ylim=(top, 0), aspect="auto")
+    axes.set_axis_off()
+    figure.set_size_inches(WIDTH, top)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # a script that the font lacks shows as boxes
+        figure.savefig(path)

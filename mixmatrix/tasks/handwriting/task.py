@@ -1,0 +1,87 @@
+"""The task `handwriting`."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import Callback
+from torch import Tensor
+from torchmetrics import MeanMetric, MetricCollection
+from torchmetrics.text import CharErrorRate, WordErrorRate
+
+from mixmatrix.configs import task_config
+from mixmatrix.registry.catalog import register_task
+from mixmatrix.registry.slots import slots_of
+from mixmatrix.tasks.averaging import KeepBest, moving_average
+from mixmatrix.tasks.base import Task
+from mixmatrix.tasks.handwriting.data import Batch, HandwritingData
+from mixmatrix.tasks.handwriting.model import Recogniser, random_spans
+from mixmatrix.tasks.handwriting.picture import draw_readings
+from mixmatrix.tasks.handwriting.settings import FRAME, HandwritingSettings
+from mixmatrix.tasks.handwriting.transcripts import Alphabet, marks_apart
+from mixmatrix.tasks.sharpness import SharpnessAware
+
+EMA_RAMP = 0.5  # the authors count two steps as one update
+
+_CONFIG = task_config("handwriting")
+
+
+@register_task("handwriting")
+class HandwritingRecognition(Task):
+    """Handwritten text recognition with HTR-VT."""
+
+    version = 1
+    Settings, Data = HandwritingSettings, HandwritingData
+    presets = _CONFIG["presets"]
+    metric, higher_is_better = "cer", False
+
+    metrics: MetricCollection
+
+    def __init__(self, settings: HandwritingSettings, facts: Mapping[str, Any]) -> None:
+        super().__init__(settings, facts)
+        self.alphabet = Alphabet(facts["alphabet"])
+        self.model = Recogniser(settings.model, len(self.alphabet), settings.data.lines)
+        self.metrics = MetricCollection(
+            {"cer": CharErrorRate(), "wer": WordErrorRate(), "loss": MeanMetric(nan_strategy="disable")},
+            compute_groups=False,
+        )
+        self.sharpness = SharpnessAware(settings.train.sam)
+        self.best = KeepBest()
+
+    def loss(self, batch: Batch) -> Tensor:
+        augment = self.settings.augment
+        hidden = random_spans(batch.images.shape[2] // FRAME, augment.mask, augment.span).to(batch.images.device)
+        logits = self.model(batch.images, batch.frames, hidden)
+        return self.alphabet.ctc_loss(logits, batch.frames, batch.texts).mean()
+
+    def evaluate(self, batch: Batch) -> None:
+        logits = self.model(batch.images, batch.frames)
+        readings = self.alphabet.decode(logits, batch.frames)
+        self.metrics["cer"].update(readings, batch.texts)
+        self.metrics["wer"].update(list(map(marks_apart, readings)), list(map(marks_apart, batch.texts)))
+        self.metrics["loss"].update(self.alphabet.ctc_loss(logits, batch.frames, batch.texts))
+
+    def preview(self, batch: Batch, folder: Path) -> None:
+        readings = self.alphabet.decode(self.model(batch.images, batch.frames), batch.frames)
+        draw_readings(batch, readings, folder / "predictions.png")
+
+    def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
+        return self.sharpness.step(self, functools.partial(super().training_step, batch, batch_idx))
+
+    def on_after_backward(self) -> None:
+        self.sharpness.restore()
+
+    def configure_callbacks(self) -> list[Callback]:
+        train = self.settings.train
+        averaging = [moving_average(train.ema, self.trainer.strategy.root_device, EMA_RAMP)] if train.ema else []
+        return [self.best, *averaging] if train.keep_best else averaging
+
+    def configure_optimizers(self) -> Any:
+        configured = super().configure_optimizers()
+        if self.settings.train.decay_all:
+            decayed, spared = configured["optimizer"].param_groups
+            in_mixers = {weight for slot in slots_of(self).values() for weight in slot.parameters()}
+            decayed["params"] += [weight for weight in spared["params"] if weight not in in_mixers]
+            spared["params"] = [weight for weight in spared["params"] if weight in in_mixers]
+        return configured

@@ -1,0 +1,53 @@
+"""Transcripts as text, as words, and as CTC's classes."""
+
+import itertools
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+BLANK = 0
+_MARKS = re.compile("[" + re.escape("[]{}/\\()\"'&+*=<>?.;:,!-—_€#%°") + "]")  # those that HTR-VT counts as words
+
+
+def normalise(text: str) -> str:
+    """Accents composed, and single spaces between words."""
+    return " ".join(unicodedata.normalize("NFC", text.replace("\ufeff", "")).split())
+
+
+def marks_apart(text: str) -> str:
+    return _MARKS.sub(r" \g<0> ", text)
+
+
+def frames_needed(text: str) -> int:
+    """CTC needs a blank between two of the same character."""
+    return len(text) + sum(first == second for first, second in itertools.pairwise(text))
+
+
+class Alphabet:
+    """Characters numbered from 1, after the blank."""
+
+    def __init__(self, characters: Iterable[str]) -> None:
+        self.characters = ["", *characters]
+        self.numbers = {character: number for number, character in enumerate(self.characters)}
+
+    def __len__(self) -> int:
+        return len(self.characters)
+
+    def ctc_loss(self, logits: Tensor, frames: Tensor, texts: Sequence[str]) -> Tensor:
+        """[B], summed over each line. It passes over unknown characters, and is 0 for a text that does not fit."""
+        targets = [[self.numbers[character] for character in text if character in self.numbers] for text in texts]
+        joined = torch.tensor(list(itertools.chain(*targets)), dtype=torch.long, device=logits.device)
+        lengths = torch.tensor([len(target) for target in targets])
+        log_probs = logits.log_softmax(2).transpose(0, 1)
+        return F.ctc_loss(log_probs, joined, frames, lengths, BLANK, reduction="none", zero_infinity=True)
+
+    def decode(self, logits: Tensor, frames: Tensor) -> list[str]:
+        """The likeliest class of each frame, with repeats merged and then blanks removed."""
+        return [
+            "".join(self.characters[number] for number, _ in itertools.groupby(best[:count]))
+            for best, count in zip(logits.argmax(2).tolist(), frames.tolist(), strict=True)
+        ]
