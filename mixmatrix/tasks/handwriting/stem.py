@@ -1,7 +1,7 @@
 """The convolutions that turn a line of pixels into a token for every four columns.
 
-Lines of different widths pass through as one strip, with a blank frame before each. No work is spent on padding, and
-BatchNorm never sees it. The blanks are zeroed after every layer, so to its neighbours each is a convolution's own
+Lines of different widths pass through as one strip, with a blank frame before each. So a batch's padding costs nothing,
+and BatchNorm never sees it. The blanks are zeroed after every layer, so to its neighbours each is a convolution's own
 zero padding, and a line gets what it would get alone.
 """
 
@@ -13,6 +13,8 @@ from mixmatrix.tasks.handwriting.settings import FRAME, RecogniserSettings
 
 Stride = tuple[int, int]  # down and across
 
+STRIP_STEP = 32  # a strip's frames are a multiple of it, since a convolution is prepared anew for each size
+
 
 class Stem(nn.Module):
     def forward(self, images: Tensor, keep: Tensor | None) -> Tensor:
@@ -22,7 +24,9 @@ class Stem(nn.Module):
         taken = F.pad(keep, (1, 0), value=True)
         frames = F.pad(images, (FRAME, 0)).unflatten(2, (-1, FRAME)).transpose(0, 1)[:, taken]  # [H, T, FRAME]
         real = F.pad(keep, (1, 0), value=False)[taken]
-        tokens = self.read(frames.flatten(1)[None, None], real)[0, real]
+        spare = -len(real) % STRIP_STEP
+        strip, real = F.pad(frames.flatten(1), (0, FRAME * spare)), F.pad(real, (0, spare))
+        tokens = self.read(strip[None, None], real)[0, real]
         return tokens.new_zeros(*keep.shape, tokens.shape[1]).index_put((keep,), tokens)
 
     def read(self, x: Tensor, real: Tensor | None) -> Tensor:
