@@ -109,6 +109,6 @@ def _cut(areas: list[Area]) -> dict[str, list[Area]]:
 def _names(file: Path, encoding: str) -> dict[int, str]:
     given = read_json(file, encoding)
     try:
-        return {int(label): str(name).strip() for label, name in given.items()}
+        return {int(label): " ".join(str(name or "").split()) for label, name in given.items()}
     except (AttributeError, ValueError):
         raise UsageError(f'{file} should name each label, as in {{"1": "wheat", "2": "corn"}}') from None

@@ -74,7 +74,7 @@ def _simulate(rng: np.random.Generator, days: np.ndarray) -> tuple[np.ndarray, n
 
     patchiness = _blobs(rng, 1)
     weedy = patchiness > np.quantile(patchiness, 1 - WEEDS)
-    plant = np.where(weedy, PARCELS + rng.permutation(PARCELS)[parcel], parcel)
+    plant = np.where(weedy, PARCELS + parcel, parcel)
     cover = green[:, None, plant] + 0.05 * rng.standard_normal((len(days), 1, SIDE, SIDE))
     soil = SOIL[:, None, None] * rng.uniform(0.7, 1.3, PARCELS)[parcel]
     series = soil + cover * (LEAF[:, None, None] - soil)

@@ -1,6 +1,8 @@
 """A place seen on many dates, with a label for each pixel. Its arrays stay on disk and are read in parts."""
 
+import contextlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date, datetime
@@ -132,10 +134,11 @@ def read_json(path: Path, encoding: str) -> Any:
 
 def parse_date(value: object, place: str) -> date:
     """ISO 8601, which includes PASTIS's numbers such as 20180924. The time of day is dropped."""
-    try:
-        return datetime.fromisoformat(str(value).strip().removesuffix(".0")).date()
-    except ValueError:
-        raise UsageError(f"{place} has the date {value!r:.40}; write dates as YYYY-MM-DD or YYYYMMDD") from None
+    text = str(value).strip().removesuffix(".0").replace("/", "-")  # GDAL writes 2018/09/24
+    if not re.match(r"\d{9}", text):  # a Unix time could pass for a date in the 1600s
+        with contextlib.suppress(ValueError):
+            return datetime.fromisoformat(text).date()
+    raise UsageError(f"{place} has the date {value!r:.40}; write dates as YYYY-MM-DD or YYYYMMDD")
 
 
 def _open_array(path: Path) -> np.ndarray:

@@ -112,7 +112,7 @@ def _classes(everything: Surveyed, found: Found) -> dict[int, str]:
         scene = everything[0][0].scene
         remedy = "" if found.has_folds else f"; if {scene.void} is a class, name another label with --set data.void=N"
         raise UsageError(f"the labels, as in {scene.labels}, have fewer than two classes besides void{remedy}")
-    return {label: found.names[label] if found.names else f"class {label}" for label in sorted(labels)}
+    return {label: (found.names or {}).get(label) or f"class {label}" for label in sorted(labels)}
 
 
 def _windows(split: str, part: Surveyed, settings: EarthSettings) -> Windows:
@@ -143,7 +143,9 @@ def _whole_set_notes(everything: Surveyed, settings: EarthSettings) -> Iterator[
     published = settings.data.protocol == "published"
     total = sum(len(area.rows) * len(area.columns) for area in areas)
     if void := total - _pixels(everything).total():
-        yield f"void pixels (label {areas[0].scene.void}), which are neither learned nor scored: {void:,} of {total:,}"
+        label = areas[0].scene.void
+        remedy = "; if 0 is a class, add --set data.void=-1" if label == 0 else ""
+        yield f"void pixels (label {label}), which are neither learned nor scored: {void:,} of {total:,}{remedy}"
     if published and (lost := total - side**2 * len(Windows(areas, side, whole=False))):
         yield f"pixels left out beyond the last {side} x {side} window, as published: {lost:,} of {total:,}"
     if long := {area.scene: len(area.scene.dates) - most for area in areas if len(area.scene.dates) > most}:
