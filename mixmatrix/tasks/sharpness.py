@@ -48,4 +48,4 @@ class SharpnessAware:
             self.saved = [(tensor, tensor.clone()) for tensor in (*weights, *model.buffers())]
             norm = torch.nn.utils.get_total_norm(gradients)
             for weight, gradient in zip(weights, gradients, strict=True):
-                weight += (gradient * (self.radius / norm)).nan_to_num(0, 0, 0)  # no move if g is 0 or overflowed
+                weight.add_((gradient * (self.radius / norm)).nan_to_num(0, 0, 0))  # no move if g is 0 or overflowed

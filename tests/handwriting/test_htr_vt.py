@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from task_helpers import build_task, describe, parameter_count, settings_of
 from torch import nn
 from torchvision.models.resnet import BasicBlock
 
@@ -16,7 +17,6 @@ from mixmatrix.tasks.handwriting.data import Batch, HandwritingData
 from mixmatrix.tasks.handwriting.model import random_spans
 from mixmatrix.tasks.handwriting.stem import ResNetStem
 from mixmatrix.tasks.handwriting.transcripts import Alphabet, frames_needed
-from task_helpers import build_task, describe, parameter_count, settings_of
 
 FACTS = {"alphabet": list(" ,.abc")}
 STEMS = {"plain": {}, "resnet": {"model.stem": "resnet", "model.height": 64}}

@@ -7,12 +7,12 @@ import datasets
 import numpy as np
 import pytest
 from PIL import Image
+from reference import reference
+from task_helpers import describe
 
 from mixmatrix.errors import UsageError
 from mixmatrix.tasks.digits import digits_by_split
 from mixmatrix.tasks.handwriting import sample
-from reference import reference
-from task_helpers import describe
 
 TEXTS = ["Déjà vu, dit-il", '"Oui', 'non" et 5" de', "a; b", "007", "NA", '"tout"', "# un", "a|b", "fin"]
 ROWS = [(f"pagé{number // 2}-{number % 2:02}.png", text) for number, text in enumerate(TEXTS)]
@@ -141,6 +141,7 @@ def test_files_named_for_splits_and_a_column_of_splits_agree(listing, tmp_path):
     parts = {"train": ROWS[:6], "validation": ROWS[6:8], "test": ROWS[8:]}
     for split, rows in parts.items():
         (tmp_path / f"{split}.tsv").write_text(as_csv(rows, delimiter="\t", quoting=csv.QUOTE_ALL), "utf-8")
+    write_pairs(tmp_path / "images")
     by_file = describe("handwriting", tmp_path)
     assert texts_of(by_file) == {"train": sorted(TEXTS[:6]), "val": sorted(TEXTS[6:8]), "test": sorted(TEXTS[8:])}
     rows = [(*row, split) for split, rows in parts.items() for row in rows]
@@ -201,10 +202,12 @@ def test_the_fingerprint_follows_images_and_texts_but_not_paths(clean, tmp_path)
 
 def test_pairs_follow_their_lists(tmp_path):
     write_pairs(tmp_path / "lines")
+    (tmp_path / "writers.csv").write_text("pagé0-00.png,first writer", "utf-8")
     (tmp_path / "train.ln").write_bytes("\r\n".join(name for name, _ in ROWS[:6]).encode("utf-8-sig"))
     (tmp_path / "val.ln").write_text("pagé3\nlines\\pagé4-00.png\n", "utf-8")
     info = describe("handwriting", tmp_path)
     assert texts_of(info) == {"train": sorted(TEXTS[:6]), "val": sorted(TEXTS[6:9])}
+    assert note(info, "passed over").endswith("writers.csv")
     assert note(info, "no split lists them: 1").endswith("pagé4-01.png")
     (tmp_path / "lines" / "pagé0-00.png").unlink()
     with pytest.raises(UsageError, match=r"pagé0-00\.txt: the image .* does not exist"):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from PIL import Image
 from pytorch_lightning import Callback, Trainer
+from task_helpers import build_task, describe, settings_of
 from torch import nn
 
 import mixmatrix
@@ -16,7 +17,6 @@ from mixmatrix.registry.builtin import MAIN_MIXERS
 from mixmatrix.registry.seeding import reseed
 from mixmatrix.tasks.handwriting.data import HandwritingData
 from mixmatrix.tasks.handwriting.sample import digit_lines
-from task_helpers import build_task, describe, settings_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*LeafSpec")
 

@@ -63,7 +63,7 @@ def describe_lines(source: Source, settings: HandwritingSettings) -> DataInfo:
         lines["train"], lines["val"] = _hold_out(lines["train"], notes)
         found["val"] = found["train"]
 
-    splits = {
+    splits: dict[str, LineSamples] = {
         split: LineSamples(found[split].images, _joined(lines[split], settings.data.lines))
         for split in ("train", "val", "test")
         if split in lines

@@ -63,10 +63,13 @@ def _read_folder(root: Path, data: LineDataSettings, notes: list[str]) -> Splits
     files = files_under(root)
     images = [path for path in files if is_image_name(path.name)]
     texts = [path for path in files if path.suffix.lower() == ".txt" and path.stem.lower() not in _ABOUT_THE_DATA]
-    listings = [path for path in files if path.suffix.lower() in (".tsv", ".csv")]
-    listings = listings or [path for path in texts if path.stem.lower() in _LISTING_STEMS]
+    tables = [path for path in files if path.suffix.lower() in (".tsv", ".csv")]
+    if any(path.stem.lower() in SPLIT_WORDS for path in tables):  # these say the splits, which pairs would not
+        return _read_listings(root, tables, data, notes)
+    listings = tables or [path for path in texts if path.stem.lower() in _LISTING_STEMS]
     paired = {_pair_key(path) for path in images} & {_pair_key(path) for path in texts}
     if paired and (not listings or 2 * len(paired) > len(images)):
+        count(notes, "TSV and CSV files passed over, since the images have transcripts beside them", tables)
         return _read_pairs(root, images, texts, data, notes)
     if listings:
         return _read_listings(root, listings, data, notes)

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Collection
 from pathlib import Path
+from typing import Literal
 
 from mixmatrix.errors import UsageError
 from mixmatrix.tasks.handwriting.lines import (
@@ -83,7 +84,7 @@ def _parse(file: Path, lines: list[str], delimiter: str, quoted: bool | None) ->
     if quoted is None:
         quoted = delimiter in ",;" or _wraps_fields(file, lines, delimiter)
     text = "\n".join(line.rstrip(" ") for line in lines)
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
     rows, number = {}, 1
     try:
