@@ -46,6 +46,8 @@ def preflight(cell: Cell, live: bool, emit: Emit) -> Outcome:
     read_from_prefix = [slot for slot in slots if "prefix" in slot.uses]
     if read_from_prefix and not any(writes_to_prefix(slot.mixer) for slot in read_from_prefix):
         marks.append("cannot write to the class token, which is what the model reads")
+    if any(slot.starts_behind for slot in slots):
+        marks.append("starts untrained in a pretrained model, where attention starts trained")
     sizes = {"cost/parameters": _parameters([model]), "cost/mixer_parameters": _parameters(slots)}
     return Outcome("finished", metrics=sizes, marks=tuple(marks), bridges=tuple(bridges_in_use(model, exact=True)))
 

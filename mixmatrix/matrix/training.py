@@ -48,7 +48,8 @@ def train(cell: Cell, live: bool, cores: int, folder: Path, emit: Emit) -> Outco
         trainer = _trainer(settings, device, monitor, validates="val" in info.splits)
         hardware = _hardware(device, threads)
         try:
-            trainer.fit(task, datamodule=data)
+            if monitor.steps:
+                trainer.fit(task, datamodule=data)
             if "val" in info.splits and monitor.validated_at != monitor.steps:
                 trainer.validate(task, datamodule=data, verbose=False)
             if "test" in info.splits:
@@ -58,9 +59,10 @@ def train(cell: Cell, live: bool, cores: int, folder: Path, emit: Emit) -> Outco
 
         metrics = {
             "score": monitor.scores[info.scored_split][task.metric],
-            "cost/step_time_ms": monitor.step_time_ms,
             "cost/seconds": time.perf_counter() - started,
         }
+        if monitor.steps:
+            metrics["cost/step_time_ms"] = monitor.step_time_ms
         if device.type != "mps":  # which keeps no peak
             peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else _peak_resident_bytes() - resident
             metrics["cost/peak_memory_mb"] = peak / 2**20
@@ -80,7 +82,7 @@ def _trainer(train: TrainSettings, device: torch.device, monitor: Monitor, valid
         max_steps=monitor.steps,
         accumulate_grad_batches=train.passes,
         gradient_clip_val=train.clip,
-        val_check_interval=-(-monitor.steps // train.validations) * train.passes,
+        val_check_interval=max(-(-monitor.steps // train.validations), 1) * train.passes,
         limit_val_batches=None if validates else 0,
         num_sanity_val_steps=0,
         inference_mode=False,  # a tensor that a mixer caches in inference mode cannot be trained with afterwards

@@ -3,6 +3,7 @@
 o_t = sum_j softmax_j(q_t . k_j / sqrt(d)) v_j        for each head, over the tokens j that t may read
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -51,6 +52,14 @@ class Attention(Mixer):
 
     def step(self, x: Tensor, state: State = None, layout: Layout = PLAIN) -> tuple[Tensor, State]:
         return self.attend_cached(*self.project(x, layout, state), x, layout, state)
+
+    def inherit_attention(self, weights: Mapping[str, Tensor]) -> None:
+        """Start from a trained layer, given as the state dict of a `torch.nn.MultiheadAttention`."""
+        for index, projection in enumerate((self.query, self.key, self.value)):
+            projection.load_state_dict(
+                {part: weights[f"in_proj_{part}"].chunk(3)[index] for part in ("weight", "bias")}
+            )
+        self.out.load_state_dict({part: weights[f"out_proj.{part}"] for part in ("weight", "bias")})
 
     def project(self, x: Tensor, layout: Layout, past: KeyValueCache | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Queries [B, H, N, d], and keys and values [B, H, M, d]."""

@@ -9,9 +9,12 @@ MIXERS = {
 }
 TASKS = {
     "imagenet": "mixmatrix.tasks.imagenet.task",
+    "coco": "mixmatrix.tasks.coco.task",
     "text": "mixmatrix.tasks.text.task",
+    "handwriting": "mixmatrix.tasks.handwriting.task",
+    "earth": "mixmatrix.tasks.earth.task",
 }
 
 # The matrix that runs when none is named.
 MAIN_MIXERS = ("attention", "identity", "pom", "padre", "plga")
-CORE_TASKS = ("imagenet", "text")
+CORE_TASKS = ("imagenet", "coco", "text", "handwriting", "earth")

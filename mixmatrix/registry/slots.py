@@ -35,6 +35,15 @@ class Slot(nn.Module):
         if strange := sorted(set(uses) - set(USES)):
             raise UsageError(unknown("use of a slot", strange[0], USES))
         self.site, self.uses = site, frozenset(uses)
+        self.pretrained_attention: Mapping[str, Tensor] | None = None  # for the mixer to inherit, once it is there
+        self.starts_behind = False  # it was offered such weights, and could not take them
+
+    def inherit(self, attention: Mapping[str, Tensor]) -> bool:
+        """Hand a `MultiheadAttention`'s state dict to a mixer that defines `inherit_attention`, if this one does."""
+        heirs = (getattr(module, "inherit_attention", None) for module in self.mixer.modules())
+        if heir := next(filter(callable, heirs), None):
+            heir(attention)
+        return heir is not None
 
     def forward(self, x: Tensor, layout: Layout | None = None) -> Tensor:
         return self.mixer(x, layout)
@@ -61,6 +70,8 @@ def fill_slots(model: nn.Module, pattern: Sequence[tuple[Plugin, Mapping[str, An
         plugin, options = pattern[slot.site.layer % len(pattern)]
         reseed(seed, "site", path)
         slot.mixer = pair(plugin, options, slot.site, adapt=True, uses=slot.uses)
+        if slot.pretrained_attention is not None:
+            slot.starts_behind, slot.pretrained_attention = not slot.inherit(slot.pretrained_attention), None
 
 
 def bridges_in_use(model: nn.Module, *, exact: bool) -> list[str]:

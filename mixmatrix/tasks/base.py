@@ -1,6 +1,7 @@
 """The model side of a task, and the training loop that all tasks share."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -54,6 +55,10 @@ class Task(LightningModule):
     def preview(self, batch: Any, folder: Path) -> None:
         """Write pictures or samples of the trained model's predictions into `folder`, which joins the run."""
 
+    def lr_scale(self, parameter: str) -> float:
+        """The multiple of the learning rate for the parameter of this name."""
+        return 1
+
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
         with collecting() as collector:
             loss = self.loss(batch)
@@ -77,9 +82,12 @@ class Task(LightningModule):
         train = self.settings.train
         spared = _spared_from_decay(self)
         learned = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+        grouped = defaultdict(list)
+        for name, weight in learned.items():
+            grouped[self.lr_scale(name), name not in spared].append(weight)
         groups = [
-            {"params": [w for name, w in learned.items() if name not in spared], "weight_decay": train.weight_decay},
-            {"params": [w for name, w in learned.items() if name in spared], "weight_decay": 0.0},
+            {"params": grouped[scale, decayed], "lr": train.lr * scale, "weight_decay": train.weight_decay * decayed}
+            for scale, decayed in sorted(grouped, reverse=True)
         ]
         # The fused kernel takes no complex weights, and Lightning cannot clip it under float16 loss scaling.
         fused = self.trainer.precision != "16-mixed" and all(w.is_floating_point() for w in learned.values())

@@ -20,6 +20,8 @@ def lr_factor(train: TrainSettings, steps: int, step: int) -> float:
         return _between(train.final_lr, 1, _half_cosine((step - warm) / max(steps - warm, 1)))
     if train.schedule == "trapezoid":  # level, then a straight fall over the last half
         return _between(train.final_lr, 1, min(1, 2 * (steps - step) / steps))
+    if train.schedule == "step" and 3 * step >= 2 * steps:  # DETR's: one drop, two thirds of the way
+        return train.final_lr
     return 1
 
 

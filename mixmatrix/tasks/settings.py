@@ -50,14 +50,14 @@ class DataSettings(Section):
 
 
 class TrainSettings(Section):
-    steps: PositiveInt | None = None  # optimiser steps; overrides epochs
+    steps: NonNegativeInt | None = None  # optimiser steps; overrides epochs; 0 scores the model as it starts
     epochs: PositiveFloat = 1
     batch_size: PositiveInt = 32  # samples in one optimiser step
     micro_batch: PositiveInt | None = None  # the most in one forward pass; gradients are accumulated
     repeats: PositiveInt = 1  # times that each drawn sample appears; an epoch keeps its length
 
     lr: PositiveFloat = 1e-3
-    schedule: Literal["trapezoid", "cosine", "stepped_cosine", "constant"] = "trapezoid"
+    schedule: Literal["trapezoid", "cosine", "stepped_cosine", "step", "constant"] = "trapezoid"
     warmup: Probability = 0.05  # of the steps
     initial_lr: Fraction = 0  # of lr
     final_lr: Fraction = 0  # of lr
@@ -82,7 +82,7 @@ class TrainSettings(Section):
         return next(count for count in range(fewest, self.batch_size + 1) if self.batch_size % count == 0)
 
     def total_steps(self, samples: int) -> int:
-        return self.steps or max(1, round(self.epochs * samples / self.batch_size))
+        return max(1, round(self.epochs * samples / self.batch_size)) if self.steps is None else self.steps
 
 
 class TransformerSettings(Section):

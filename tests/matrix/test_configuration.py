@@ -135,7 +135,7 @@ def test_a_size_and_a_length_in_epochs_outrank_the_preset():
         ({"set": {"pom.degree": 3}}, "for pom, which is not in this matrix"),
         ({"set": {"lr": 1}}, "did you mean 'train.lr'"),
         ({"set": {"text.model.patch": 4}}, "text: unknown setting 'model.patch'"),
-        ({"set": {"train.steps": 0}}, "train.steps should be greater than 0, not 0"),
+        ({"set": {"train.batch_size": 0}}, "train.batch_size should be greater than 0, not 0"),
         ({"set": {"train.lr": float("nan")}}, "train.lr should be a finite number"),
         ({"set": {"train.steps": True}}, "train.steps should be a number, not True"),
         ({"set": {"model.heads": 5}}, "heads=5 must divide dim=32"),

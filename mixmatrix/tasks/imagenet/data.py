@@ -4,19 +4,15 @@ import functools
 import random
 from collections.abc import Callable
 
-import numpy as np
-import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
 from mixmatrix.tasks.data import DataInfo, TaskData
 from mixmatrix.tasks.imagenet.sample import scattered_digits
 from mixmatrix.tasks.imagenet.settings import ImageNetSettings
+from mixmatrix.tasks.normalise import MEAN, STD, normalised
 from mixmatrix.tasks.reading.labelled import describe_labelled_images
 from mixmatrix.tasks.reading.sources import locate
-
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_MEAN, _STD = (np.array(values, dtype=np.float32)[:, None, None] for values in (MEAN, STD))
 
 
 class ImageNetData(TaskData):
@@ -37,8 +33,7 @@ class ImageNetData(TaskData):
             image = ImageOps.mirror(image)
         if image.size != (width, height):
             image = ImageOps.fit(image, (width, height))
-        pixels = np.asarray(image).transpose(2, 0, 1).astype(np.float32, order="C")
-        return torch.from_numpy((pixels / 255 - _MEAN) / _STD), label
+        return normalised(image), label
 
     @functools.cached_property
     def _deit(self) -> dict[bool, Callable[[Image.Image], Tensor]]:
@@ -52,8 +47,3 @@ class ImageNetData(TaskData):
             ),
             False: create_transform(**common, crop_pct=224 / 256),
         }
-
-
-def as_picture(image: Tensor) -> np.ndarray:
-    """A normalised image [3, H, W] as [H, W, 3] in 0 to 1."""
-    return (image.float().cpu().numpy() * _STD + _MEAN).clip(0, 1).transpose(1, 2, 0)

@@ -13,9 +13,10 @@ from torchmetrics.classification import MulticlassAccuracy
 from mixmatrix.configs import task_config
 from mixmatrix.registry.catalog import register_task
 from mixmatrix.tasks.base import Task
-from mixmatrix.tasks.imagenet.data import ImageNetData, as_picture
+from mixmatrix.tasks.imagenet.data import ImageNetData
 from mixmatrix.tasks.imagenet.model import ViT
 from mixmatrix.tasks.imagenet.settings import ImageNetSettings
+from mixmatrix.tasks.normalise import as_picture
 
 Batch = tuple[Tensor, Tensor]  # images [B, 3, H, W] and labels [B]
 

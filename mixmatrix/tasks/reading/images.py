@@ -21,13 +21,15 @@ UNREADABLE = 0  # stands for the hash of an image that cannot be decoded
 _CHUNK = 4096  # images handed to the threads at once
 
 
-def decode(data: bytes, mode: str = "RGB") -> Image.Image:
-    """The image as a viewer shows it: upright, on white where it is transparent, with 8 bits a channel."""
-    return _as_shown(Image.open(io.BytesIO(data)), mode)
+def decode(data: bytes, mode: str = "RGB", upright: bool = True) -> Image.Image:
+    """The image as a viewer shows it: on white where it is transparent, with 8 bits a channel, and upright."""
+    return _as_shown(Image.open(io.BytesIO(data)), mode, upright)
 
 
-def _as_shown(image: Image.Image, mode: str) -> Image.Image:
-    ImageOps.exif_transpose(image, in_place=True)
+def _as_shown(image: Image.Image, mode: str, upright: bool = True) -> Image.Image:
+    image.load()
+    if upright:
+        ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I;16"):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F"):

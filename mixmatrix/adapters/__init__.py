@@ -1,0 +1,1 @@
+"""A mixer in the place of another library's attention."""

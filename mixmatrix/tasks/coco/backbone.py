@@ -1,0 +1,27 @@
+"""The convolutional networks that turn an image into a grid of tokens."""
+
+from torch import nn
+from torchvision.models import resnet50
+from torchvision.ops import FrozenBatchNorm2d
+
+from mixmatrix.tasks.coco.settings import DETRSettings
+
+SMALL_STAGES = ((3, 16, 2), (16, 32, 2), (32, 64, 2), (64, 64, 1))  # channels in, channels out, stride
+
+
+def build_backbone(settings: DETRSettings) -> tuple[nn.Sequential, int]:
+    """The network and the channels of its output.
+
+    As published, a ResNet that has weights to start from keeps its batch statistics, its stem and its first stage.
+    """
+    network = nn.Sequential()
+    if settings.backbone == "small":
+        for narrow, wide, stride in SMALL_STAGES:
+            network.extend([nn.Conv2d(narrow, wide, 3, stride, 1, bias=False), nn.BatchNorm2d(wide), nn.ReLU()])
+        return network, SMALL_STAGES[-1][1]
+
+    starts_trained = bool(settings.pretrained or settings.backbone_weights)
+    for name, part in resnet50(norm_layer=FrozenBatchNorm2d if starts_trained else None).named_children():
+        if name not in ("avgpool", "fc"):
+            network.add_module(name, part.requires_grad_(not starts_trained or name not in ("conv1", "layer1")))
+    return network, 2048

@@ -1,0 +1,66 @@
+"""Images of different sizes with their boxes, padded into one batch."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+NO_BOX = -1
+
+
+class Truth(NamedTuple):
+    """An image's annotations as given, for the evaluator."""
+
+    number: int  # the image's place in its split
+    image_id: int | str
+    width: int
+    height: int
+    objects: np.ndarray  # float64 [n, 7]: category id, x, y, w, h, area, crowd
+
+
+class Sample(NamedTuple):
+    image: Tensor  # [3, H, W]
+    boxes: np.ndarray  # [n, 4]: centre x, centre y, width and height, as fractions of the image
+    labels: np.ndarray  # [n]
+    truth: Truth | None  # outside training
+
+
+class Batch(NamedTuple):
+    images: Tensor  # [B, 3, H, W], padded at the bottom and the right
+    real: Tensor | None  # bool [B, H, W], or None if nothing is padded
+    boxes: Tensor  # [B, T, 4]
+    labels: Tensor  # [B, T], NO_BOX after an image's last
+    sizes: list[tuple[int, int]]  # each image's height and width
+    truths: list[Truth]
+
+
+class Detections(NamedTuple):
+    scores: Tensor  # [B, Q]
+    labels: Tensor  # [B, Q]
+    corners: Tensor  # [B, Q, 4]: left, top, right and bottom, as fractions of the image
+
+
+def collate(samples: Sequence[Sample]) -> Batch:
+    sizes = [(sample.image.shape[1], sample.image.shape[2]) for sample in samples]
+    most = max(len(sample.labels) for sample in samples)
+    boxes, labels = np.zeros((len(samples), most, 4), np.float32), np.full((len(samples), most), NO_BOX)
+    for row, sample in enumerate(samples):
+        boxes[row, : len(sample.labels)], labels[row, : len(sample.labels)] = sample.boxes, sample.labels
+
+    if len(set(sizes)) == 1:
+        images, real = torch.stack([sample.image for sample in samples]), None
+    else:
+        largest = [max(sides) for sides in zip(*sizes, strict=True)]
+        images, real = torch.zeros(len(samples), 3, *largest), torch.zeros(len(samples), *largest, dtype=torch.bool)
+        for row, (height, width) in enumerate(sizes):
+            images[row, :, :height, :width], real[row, :height, :width] = samples[row].image, True
+    truths = [sample.truth for sample in samples if sample.truth is not None]
+    return Batch(images, real, torch.from_numpy(boxes), torch.from_numpy(labels), sizes, truths)
+
+
+def corners(boxes: Tensor) -> Tensor:
+    """Centre and size [..., 4] as left, top, right and bottom."""
+    centre, half = boxes[..., :2], boxes[..., 2:] / 2
+    return torch.cat([centre - half, centre + half], dim=-1)

@@ -1,0 +1,91 @@
+"""Detection data in tables: an image column, and `objects` with a `bbox` and a `category` for each."""
+
+from typing import Any
+
+import numpy as np
+
+from mixmatrix.errors import UsageError
+from mixmatrix.tasks.coco.annotated import Listed, stored_sizes
+from mixmatrix.tasks.coco.settings import DetectionDataSettings
+from mixmatrix.tasks.reading.images import ImageColumn
+from mixmatrix.tasks.reading.tables import Table
+
+_CATEGORY_FIELDS = ("category", "category_id", "label")
+_MOST_MISFITS = 0.02  # of the boxes, for a format to be possible
+
+
+def read_box_tables(
+    tables: dict[str, Table], name: str, data: DetectionDataSettings, notes: list[str]
+) -> dict[str, Listed]:
+    listings = {split: _listed(table, f"{name} ({split})", data.image_column) for split, table in tables.items()}
+    if "test" in listings and not len(listings["test"].objects):
+        del listings["test"]
+        notes.append("the test images have no annotations, and are not scored")
+    box_format = data.box_format or _only_possible_format(listings["train"])
+    notes.append(f"the table's boxes are read as {box_format}")
+    for listed in listings.values():
+        objects = listed.objects
+        if box_format == "xyxy":
+            objects[:, 4:6] -= objects[:, 2:4]
+        objects[:, 6] = np.where(np.isnan(objects[:, 6]), objects[:, 4] * objects[:, 5], objects[:, 6])
+    return listings
+
+
+def _listed(table: Table, title: str, image_column: str | None) -> Listed:
+    if "objects" not in table.column_names:
+        raise UsageError(f"{title} has no column 'objects', only {', '.join(table.column_names)}")
+    columns = table.with_format("arrow")
+    rows = [
+        _object_row(row, found, title)
+        for row, cell in enumerate(columns["objects"].to_pylist())
+        for found in _one_by_one(cell)
+    ]
+    objects = np.array(rows, np.float64).reshape(-1, 8)
+    names = _class_names(table.features["objects"])
+    categories = dict(enumerate(names)) if names else {int(number): str(int(number)) for number in set(objects[:, 1])}
+
+    given = {name: columns[name].to_pylist() for name in ("image_id", "width", "height") if name in table.column_names}
+    sizes = np.zeros((len(table), 2), int)
+    if "width" in given and "height" in given:
+        sizes = np.array([(w or 0, h or 0) for w, h in zip(given["width"], given["height"], strict=True)], int)
+    ids = given.get("image_id", list(range(len(table))))
+    return Listed(title, ImageColumn(table, image_column, title), ids, sizes, objects, categories)
+
+
+def _one_by_one(cell: Any) -> list[Any]:
+    """A row's objects are a list of structs, or a struct of lists."""
+    if not isinstance(cell, dict):
+        return cell or []
+    fields = {name: values for name, values in cell.items() if isinstance(values, list)}
+    count = max(map(len, fields.values()), default=0)
+    return [{name: values[place] for name, values in fields.items() if place < len(values)} for place in range(count)]
+
+
+def _object_row(row: int, found: Any, title: str) -> list[float]:
+    category = next((found[name] for name in _CATEGORY_FIELDS if isinstance(found, dict) and name in found), None)
+    box = found.get("bbox") if isinstance(found, dict) else None
+    is_box = isinstance(box, list) and len(box) == 4 and all(isinstance(x, int | float) and x - x == 0 for x in box)
+    if not (isinstance(category, int) and category >= 0 and is_box and box):
+        raise UsageError(f"row {row} of {title}: each object needs a bbox of four numbers and a numbered category")
+    area = np.nan if found.get("area") is None else found["area"]
+    return [row, category, *box, area, bool(found.get("iscrowd"))]
+
+
+def _class_names(objects: Any) -> list[str] | None:
+    fields = getattr(objects, "feature", objects)
+    category = next((fields[name] for name in _CATEGORY_FIELDS if isinstance(fields, dict) and name in fields), None)
+    return getattr(getattr(category, "feature", category), "names", None)
+
+
+def _only_possible_format(train: Listed) -> str:
+    """Tables on the Hub come in both, and say which only in their description."""
+    boxes = train.objects[:, 2:6]
+    size = stored_sizes(train.images)[train.objects[:, 0].astype(int), :2]
+    misfits = {"xywh": boxes[:, :2] + boxes[:, 2:] > size + 1, "xyxy": boxes[:, 2:] < boxes[:, :2]}
+    possible = [name for name, wrong in misfits.items() if wrong.any(1).sum() <= _MOST_MISFITS * len(boxes)]
+    if len(possible) != 1:
+        raise UsageError(
+            f"cannot tell whether the boxes of {train.title} are [left, top, width, height] or two corners; say "
+            "which with --set data.box_format=xywh or xyxy"
+        )
+    return possible[0]

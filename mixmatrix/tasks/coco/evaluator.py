@@ -1,0 +1,90 @@
+"""COCO's official evaluator as a torchmetrics metric."""
+
+import contextlib
+import io
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
+
+from mixmatrix.tasks.coco.batch import Detections, Truth
+
+NAMES = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large")
+
+
+class CocoAP(Metric):
+    """Scores against the annotations as given, crowd regions and areas included."""
+
+    full_state_update = False
+    # Rows of float64, which not every device has, held as their bits.
+    objects: list[Tensor]  # image number, then the columns of `Truth.objects`
+    found: list[Tensor]  # image number, category id, x, y, w, h, score
+
+    def __init__(self, category_of_label: Sequence[int | None]) -> None:
+        super().__init__()
+        self.category_of_label = np.array([math.nan if known is None else known for known in category_of_label])
+        self.image_ids: dict[int, int | str] = {}
+        self.add_state("objects", default=[], dist_reduce_fx="cat")
+        self.add_state("found", default=[], dist_reduce_fx="cat")
+
+    def update(self, detections: Detections, truths: Sequence[Truth]) -> None:
+        scores, labels, corners = (values.cpu().numpy() for values in detections)
+        for row, truth in enumerate(truths):
+            boxes = corners[row].astype(np.float64) * (2 * (truth.width, truth.height))
+            boxes[:, 2:] -= boxes[:, :2]
+            found = np.column_stack([self.category_of_label[labels[row]], boxes, scores[row]])
+            is_a_category = ~np.isnan(found[:, 0]) | np.isnan(scores[row])
+            for state, rows in ((self.objects, truth.objects), (self.found, found[is_a_category])):
+                numbered = np.column_stack([np.full(len(rows), truth.number), rows])
+                state.append(torch.from_numpy(numbered).view(torch.int64).to(self.device))
+            self.image_ids[truth.number] = truth.image_id
+
+    def results(self) -> list[dict[str, Any]]:
+        """In COCO's results format."""
+        return [
+            {"image_id": self.image_ids[int(image)], "category_id": int(category), "bbox": box, "score": score}
+            for image, category, *box, score in _rows(self.found).tolist()
+        ]
+
+    def compute(self) -> dict[str, Tensor]:
+        objects, found = _rows(self.objects), _rows(self.found)
+        if not np.isfinite(found).all():
+            return {"ap": torch.tensor(math.nan)}
+        truth = [{"area": area, "iscrowd": int(crowd)} for area, crowd in objects[:, 6:].tolist()]
+        guesses = [{"area": w * h, "score": score} for w, h, score in found[:, 4:].tolist()]
+        images, categories = np.union1d(objects[:, 0], found[:, 0]), np.unique(objects[:, 1])
+        with contextlib.redirect_stdout(io.StringIO()):
+            # Built by hand, since the library's loader of results fails on an empty list.
+            evaluation = COCOeval(
+                _coco(objects, truth, images, categories), _coco(found, guesses, images, categories), "bbox"
+            )
+            evaluation.evaluate()
+            evaluation.accumulate()
+            evaluation.summarize()
+        # The evaluator gives -1 for a size of which there is no object.
+        return {name: torch.tensor(value) for name, value in zip(NAMES, evaluation.stats, strict=False) if value >= 0}
+
+
+def _rows(state: list[Tensor]) -> np.ndarray:
+    return dim_zero_cat(state).cpu().view(torch.float64).numpy()
+
+
+def _coco(rows: np.ndarray, fields: Sequence[Mapping[str, float]], images: np.ndarray, categories: np.ndarray) -> COCO:
+    coco = COCO()
+    annotations = [
+        {"id": number, "image_id": int(image), "category_id": int(category), "bbox": box, **extra}
+        for number, ((image, category, *box), extra) in enumerate(zip(rows[:, :6].tolist(), fields, strict=True), 1)
+    ]
+    listed = {
+        name: [{"id": int(each)} for each in ids] for name, ids in (("images", images), ("categories", categories))
+    }
+    coco.dataset = {"annotations": annotations, **listed}
+    coco.createIndex()
+    return coco

@@ -1,0 +1,99 @@
+"""MMDetection's DETR, with its own head and loss, behind the interface of ours. It needs the extra `mmdet`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mixmatrix.errors import UsageError, one_line
+from mixmatrix.tasks.coco.backbone import build_backbone
+from mixmatrix.tasks.coco.batch import NO_BOX, Batch, Detections, corners
+from mixmatrix.tasks.coco.pretrained import load_backbone
+from mixmatrix.tasks.coco.settings import DETRSettings
+
+PUBLISHED = "mmdet::detr/detr_r50_8xb2-150e_coco.py"
+
+
+def model_config(settings: DETRSettings) -> dict[str, Any]:
+    """The `model` of the user's config, or else of MMDetection's published one."""
+    from mixmatrix.adapters.mmdet import read_config
+
+    file = settings.mmdet if isinstance(settings.mmdet, str) else PUBLISHED
+    try:
+        model = read_config(file).model.to_dict()
+    except Exception as error:
+        raise UsageError(f"the MMDetection config {file} cannot be read ({one_line(error)})") from error
+    if model.get("type") not in ("DETR", "MixerDETR"):
+        raise UsageError(f"the model of {file} is a {model.get('type')}; only DETR and MixerDETR can take a mixer")
+    # The matrix supplies the mixer, and the task supplies images that are already normalised and padded.
+    return model | {"type": "MixerDETR", "mixer": None, "data_preprocessor": None}
+
+
+class MMDetector(nn.Module):
+    def __init__(self, settings: DETRSettings, classes: int, class_weight: float) -> None:
+        super().__init__()
+        from mixmatrix.adapters.mmdet import build_detector
+
+        config = model_config(settings)
+        config["bbox_head"]["num_classes"] = classes
+        if settings.mmdet is True:
+            _apply_settings(config, settings, class_weight)
+        self.detector = build_detector(config)
+
+    def loss(self, batch: Batch) -> Tensor:
+        losses = self.detector.loss(batch.images, _data_samples(batch))
+        return self.detector.parse_losses(losses)[0]
+
+    def detect(self, batch: Batch) -> Detections:
+        found = [sample.pred_instances for sample in self.detector.predict(batch.images, _data_samples(batch), False)]
+        scores, labels, boxes = (torch.stack([each[name] for each in found]) for name in ("scores", "labels", "bboxes"))
+        return Detections(scores.float(), labels, boxes.float() / _extents(batch)[:, None])
+
+
+class _Backbone(nn.Module):
+    """The task's own backbone, returning its one feature map as MMDetection's return several."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor) -> tuple[Tensor]:
+        return (self.network(images),)
+
+
+def _apply_settings(config: dict[str, Any], settings: DETRSettings, class_weight: float) -> None:
+    network, channels = build_backbone(settings)
+    if settings.backbone_weights:
+        load_backbone(network, settings.backbone_weights)
+    config["backbone"] = {"type": _Backbone, "network": network}
+    config["neck"].update(in_channels=[channels], out_channels=settings.dim)
+    config["positional_encoding"]["num_feats"] = settings.dim // 2
+    config["bbox_head"]["embed_dims"] = settings.dim
+    config["bbox_head"]["loss_cls"]["loss_weight"] = class_weight
+    config["num_queries"] = config["test_cfg"]["max_per_img"] = settings.queries
+    for stack, depth in (("encoder", settings.depth), ("decoder", settings.decoder_depth)):
+        config[stack]["num_layers"] = depth
+        for name, part in config[stack]["layer_cfg"].items():
+            part["embed_dims"] = settings.dim
+            if name == "ffn_cfg":
+                part.update(feedforward_channels=round(settings.mlp_ratio * settings.dim), ffn_drop=settings.dropout)
+            else:
+                part.update(num_heads=settings.heads, dropout=settings.dropout)
+
+
+def _extents(batch: Batch) -> Tensor:
+    return batch.boxes.new_tensor([(width, height) * 2 for height, width in batch.sizes])
+
+
+def _data_samples(batch: Batch) -> list[Any]:
+    from mmdet.structures import DetDataSample
+    from mmengine.structures import InstanceData
+
+    samples = []
+    for size, boxes, labels in zip(
+        batch.sizes, corners(batch.boxes) * _extents(batch)[:, None], batch.labels, strict=True
+    ):
+        sample = DetDataSample(metainfo={"img_shape": size, "batch_input_shape": tuple(batch.images.shape[2:])})
+        sample.gt_instances = InstanceData(bboxes=boxes[labels != NO_BOX], labels=labels[labels != NO_BOX])
+        samples.append(sample)
+    return samples

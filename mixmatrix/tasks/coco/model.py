@@ -1,0 +1,138 @@
+"""DETR (Carion et al., arXiv 2005.12872): post-norm layers, with positions added to queries and keys in each."""
+
+import math
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mixmatrix.mixers.layout import Layout
+from mixmatrix.mixers.site import Site
+from mixmatrix.registry.slots import Slot
+from mixmatrix.tasks.coco.backbone import build_backbone
+from mixmatrix.tasks.coco.batch import Batch, Detections, corners
+from mixmatrix.tasks.coco.loss import set_loss
+from mixmatrix.tasks.coco.settings import DETRSettings
+
+
+class DETR(nn.Module):
+    def __init__(self, settings: DETRSettings, classes: int, class_weight: float) -> None:
+        super().__init__()
+        dim, self.class_weight = settings.dim, class_weight
+        self.backbone, channels = build_backbone(settings)
+        self.projection = nn.Conv2d(channels, dim, 1)
+        self.queries = nn.Parameter(torch.randn(settings.queries, dim))
+
+        site = _attention_site(settings)
+        self.encoder = nn.ModuleList(
+            Layer([Slot(replace(site, layer=layer, grid_dims=2), ["keep", "pos"])], settings)
+            for layer in range(settings.depth)
+        )
+        self.decoder = nn.ModuleList(
+            Layer(_decoder_attention(replace(site, layer=layer, depth=settings.decoder_depth), settings), settings)
+            for layer in range(settings.decoder_depth)
+        )
+        self.norm = nn.LayerNorm(dim)
+        self.classifier = nn.Linear(dim, classes + 1)  # the last is "no object"
+        self.regressor = nn.Sequential(
+            nn.Linear(dim, dim), nn.ReLU(), nn.Linear(dim, dim), nn.ReLU(), nn.Linear(dim, 4), nn.Sigmoid()
+        )
+
+    def forward(self, images: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Logits [layers, B, Q, classes + 1] and boxes [layers, B, Q, 4], from every layer of the decoder."""
+        features = self.projection(self.backbone(images))
+        B, dim, rows, columns = features.shape
+        if real is not None:
+            real = F.interpolate(real[:, None].float(), (rows, columns))[:, 0].bool()
+        pos = sine_positions(features.new_ones(1, rows, columns) if real is None else real, dim)
+        keep = None if real is None else real.flatten(1)
+
+        memory = features.flatten(2).mT
+        for layer in self.encoder:
+            memory = layer(memory, Layout(keep=keep, grid=(rows, columns), pos=pos))
+
+        among_queries = Layout(pos=self.queries[None])
+        to_image = Layout(pos=self.queries[None], context=memory, context_keep=keep, context_pos=pos)
+        x, outputs = memory.new_zeros(B, *self.queries.shape), []
+        for layer in self.decoder:
+            x = layer(x, among_queries, to_image)
+            outputs.append(x)
+        x = self.norm(torch.stack(outputs))
+        return self.classifier(x).float(), self.regressor(x).float()
+
+    def loss(self, batch: Batch) -> Tensor:
+        logits, boxes = self(batch.images, batch.real)
+        return set_loss(logits, boxes, batch.labels, batch.boxes, self.class_weight)
+
+    def detect(self, batch: Batch) -> Detections:
+        """Each query's best class. There is no threshold and no suppression."""
+        logits, boxes = self(batch.images, batch.real)
+        scores, labels = logits[-1].softmax(-1)[..., :-1].max(-1)
+        return Detections(scores, labels, corners(boxes[-1]))
+
+
+class Layer(nn.Module):
+    """x = LN(x + mix(x)) for each of its mixers, then x = LN(x + MLP(x))."""
+
+    def __init__(self, mixers: list[nn.Module], settings: DETRSettings) -> None:
+        super().__init__()
+        dim, hidden = settings.dim, round(settings.mlp_ratio * settings.dim)
+        self.mixers = nn.ModuleList(mixers)
+        self.norms = nn.ModuleList(nn.LayerNorm(dim) for _ in range(len(mixers) + 1))
+        self.up, self.down = nn.Linear(dim, hidden), nn.Linear(hidden, dim)
+        self.dropout = nn.Dropout(settings.dropout)
+        nn.init.xavier_uniform_(self.up.weight)
+        nn.init.xavier_uniform_(self.down.weight)
+
+    def forward(self, x: Tensor, *layouts: Layout) -> Tensor:
+        for mix, norm, layout in zip(self.mixers, self.norms, layouts, strict=False):
+            x = norm(x + self.dropout(mix(x, layout)))
+        return self.norms[-1](x + self.dropout(self.down(self.dropout(self.up(x).relu()))))
+
+
+class StockAttention(nn.Module):
+    """PyTorch's attention, called like a mixer, for the places that are not under test."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__()
+        self.attention = nn.MultiheadAttention(site.dim, site.heads, site.dropout, batch_first=True)
+        nn.init.xavier_uniform_(self.attention.out_proj.weight)
+
+    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+        assert layout.pos is not None
+        query = key = x + layout.pos
+        if layout.context is not None and layout.context_pos is not None:
+            x, key = layout.context, layout.context + layout.context_pos
+        padding = None if layout.context_keep is None else ~layout.context_keep
+        return self.attention(query, key, x, key_padding_mask=padding, need_weights=False)[0]
+
+
+def _attention_site(settings: DETRSettings) -> Site:
+    """The deviations are Xavier's, for one matrix [3 dim, dim] and one that is square."""
+    return Site(
+        dim=settings.dim,
+        heads=settings.heads,
+        depth=settings.depth,
+        dropout=settings.dropout,
+        init_std=(2 * settings.dim) ** -0.5,
+        out_init_std=settings.dim**-0.5,
+    )
+
+
+def sine_positions(real: Tensor, dim: int) -> Tensor:
+    """[B, H W, dim] for a mask [B, H, W]: the row, then the column, each as a share of the unpadded image."""
+    half = dim // 2
+    wavelength = 10000 ** (2 * (torch.arange(half, device=real.device) // 2) / half)
+    tables = []
+    for axis in (1, 2):
+        count = real.float().cumsum(axis)
+        angle = (2 * math.pi * count / (count.amax(axis, keepdim=True) + 1e-6))[..., None] / wavelength
+        tables.append(torch.stack([angle[..., 0::2].sin(), angle[..., 1::2].cos()], dim=-1).flatten(3))
+    return torch.cat(tables, dim=3).flatten(1, 2)
+
+
+def _decoder_attention(site: Site, settings: DETRSettings) -> list[nn.Module]:
+    if not settings.mix_decoder:
+        return [StockAttention(site), StockAttention(site)]
+    return [Slot(replace(site, max_len=settings.queries), ["pos"]), Slot(replace(site, cross=True), ["keep", "pos"])]

@@ -1,0 +1,33 @@
+"""A picture of predicted boxes over the true ones."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+
+from mixmatrix.tasks.coco.batch import NO_BOX, Batch, Detections, corners
+from mixmatrix.tasks.normalise import as_picture
+
+THRESHOLD = 0.5
+
+
+def draw_boxes(batch: Batch, found: Detections, names: Sequence[str | None], path: Path) -> None:
+    columns = min(len(batch.sizes), 4)
+    rows = -(-len(batch.sizes) // columns)
+    figure = Figure(figsize=(12, 0.4 + rows * 11 / columns), layout="constrained")
+    figure.suptitle(f"Dashed: the truth. Solid: detections that score {THRESHOLD} or more.")
+    for index, (height, width) in enumerate(batch.sizes):
+        axes = figure.add_subplot(rows, columns, index + 1, xticks=[], yticks=[])
+        axes.imshow(as_picture(batch.images[index, :, :height, :width]), extent=(0, 1, 1, 0), aspect=height / width)
+        for left, top, right, bottom in corners(batch.boxes[index][batch.labels[index] != NO_BOX]).tolist():
+            axes.add_patch(Rectangle((left, top), right - left, bottom - top, fill=False, color="lime", linestyle="--"))
+        for score, label, (left, top, right, bottom) in zip(*(values[index].tolist() for values in found), strict=True):
+            if score >= THRESHOLD and names[label] is not None:
+                axes.add_patch(Rectangle((left, top), right - left, bottom - top, fill=False, color="orangered"))
+                style = {"facecolor": "orangered", "edgecolor": "none", "pad": 1}
+                text = f"{names[label]} ({score:.0%})"
+                axes.text(
+                    max(left, 0), max(top, 0), text, color="white", size=8, va="top", bbox=style, parse_math=False
+                )
+    figure.savefig(path)

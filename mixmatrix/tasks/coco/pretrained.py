@@ -1,0 +1,112 @@
+"""Start from a published ResNet-50, or from a whole DETR in the format of facebook/detr-resnet-50."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from mixmatrix.errors import UsageError, one_line
+from mixmatrix.registry.slots import Slot
+from mixmatrix.tasks.coco.model import DETR, StockAttention
+
+WEIGHTS = "model.safetensors"
+_RENAMED = {
+    r"^model\.": "",
+    r"^backbone\.conv_encoder\.model": "backbone",
+    r"^input_projection": "projection",
+    r"^query_position_embeddings\.weight": "queries",
+    r"^decoder\.layernorm": "norm",
+    r"^class_labels_classifier": "classifier",
+    r"^bbox_predictor\.layers\.1": "regressor.2",
+    r"^bbox_predictor\.layers\.2": "regressor.4",
+    r"^bbox_predictor\.layers": "regressor",
+    r"^(encoder\..*)final_layer_norm": r"\1norms.1",
+    r"final_layer_norm": "norms.2",
+    r"self_attn_layer_norm": "norms.0",
+    r"encoder_attn_layer_norm": "norms.1",
+    r"self_attn": "mixers.0",
+    r"encoder_attn": "mixers.1",
+    r"\.layers": "",
+    r"fc1": "up",
+    r"fc2": "down",
+}
+
+
+def fetch(source: str, file: str = WEIGHTS) -> Path:
+    """A file of a model, from its folder or from the Hugging Face Hub."""
+    if (path := Path(source).expanduser() / file).is_file():
+        return path
+    try:
+        return Path(hf_hub_download(source, file))
+    except Exception as error:
+        raise UsageError(
+            f"{source} is no folder with {file}, and the Hub did not provide it ({one_line(error)})"
+        ) from error
+
+
+def load_backbone(backbone: nn.Module, source: str) -> None:
+    weights = load_file(fetch(source))
+    _load(backbone, {name: value for name, value in weights.items() if not name.startswith("fc.")}, source)
+
+
+def load_detr(model: DETR, source: str, class_names: Sequence[str | None], inherit_attention: bool) -> None:
+    """`class_names` has the name of each of the model's outputs, and None for one that no category uses."""
+    weights = {}
+    for name, value in load_file(fetch(source)).items():
+        for pattern, replacement in _RENAMED.items():
+            name = re.sub(pattern, replacement, name)
+        weights[name] = value
+    config = json.loads(fetch(source, "config.json").read_bytes())
+
+    try:
+        for place, module in model.named_modules():
+            if isinstance(module, Slot | StockAttention):
+                attention = _pop_attention(weights, place)
+                if isinstance(module, StockAttention):
+                    weights |= {f"{place}.attention.{name}": value for name, value in attention.items()}
+                elif module.site.heads != config["encoder_attention_heads"]:
+                    raise UsageError(f"{source} has {config['encoder_attention_heads']} heads; set model.heads to that")
+                elif inherit_attention:
+                    module.pretrained_attention = attention
+        their_names = [config["id2label"].get(str(row)) for row in range(len(weights["classifier.bias"]) - 1)]
+    except KeyError as error:
+        raise UsageError(f"{source} lacks {error}: it is not a DETR of this model's depth and format") from None
+
+    for part, ours in model.classifier.state_dict().items():
+        weights[f"classifier.{part}"] = _rows_by_name(weights[f"classifier.{part}"], their_names, ours, class_names)
+    _load(model, weights, source)
+
+
+def _pop_attention(weights: dict[str, Tensor], place: str) -> dict[str, Tensor]:
+    """In the names of torch.nn.MultiheadAttention."""
+    attention = {}
+    for part in ("weight", "bias"):
+        attention[f"in_proj_{part}"] = torch.cat([weights.pop(f"{place}.{role}_proj.{part}") for role in "qkv"])
+        attention[f"out_proj.{part}"] = weights.pop(f"{place}.out_proj.{part}")
+    return attention
+
+
+def _rows_by_name(theirs: Tensor, their_names: list[str], ours: Tensor, our_names: Sequence[str | None]) -> Tensor:
+    """A class that the pretrained model knows keeps its row, as does "no object". The others start afresh."""
+    same_outputs = len(ours) == len(theirs) and all(b in (a, None) for a, b in zip(their_names, our_names, strict=True))
+    if same_outputs or ours.shape[1:] != theirs.shape[1:]:
+        return theirs
+    rows = ours.clone()
+    rows[-1] = theirs[-1]
+    for row, name in enumerate(our_names):
+        if name is not None and name in their_names:
+            rows[row] = theirs[their_names.index(name)]
+    return rows
+
+
+def _load(module: nn.Module, weights: dict[str, Tensor], source: str) -> None:
+    try:
+        module.load_state_dict({name: value for name, value in weights.items() if "num_batches" not in name})
+    except RuntimeError as error:
+        first = str(error).split("\n")[1].strip()[:200]
+        raise UsageError(f"the weights of {source} do not fit the model's settings: {first}") from None

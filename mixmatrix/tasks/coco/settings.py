@@ -1,0 +1,56 @@
+"""What can be set on the detection task."""
+
+from typing import Literal, Self
+
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from mixmatrix.tasks.settings import DataSettings, Probability, Section, TaskSettings
+
+
+class DetectionDataSettings(DataSettings):
+    image_column: str | None = None
+    box_format: Literal["xywh", "xyxy"] | None = None  # of a table, where the boxes fit either
+    skip_corrupt: bool = False
+
+
+class DETRSettings(Section):
+    backbone: Literal["resnet50", "small"] = "resnet50"
+    backbone_weights: str | None = None  # a ResNet-50 in timm's format, by hub id or folder
+    pretrained: str | None = None  # a whole DETR, such as facebook/detr-resnet-50
+    inherit_attention: bool = True  # false starts every mixer afresh in a pretrained model, on equal terms
+
+    dim: PositiveInt = 256
+    heads: PositiveInt = 8
+    depth: PositiveInt = 6  # of the encoder
+    decoder_depth: PositiveInt = 6
+    mlp_ratio: PositiveFloat = 8
+    dropout: Probability = 0.1
+    queries: PositiveInt = 100
+    raw_ids: bool = False  # one output for every number up to the largest category id, used or not
+    mix_decoder: bool = False  # the mixer also replaces the decoder's self- and cross-attention
+    mmdet: bool | str = False  # train MMDetection's DETR: true for these sizes, or the path of a config
+
+    image_size: PositiveInt = 800  # the short side
+    longest_side: PositiveInt = 1333
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if self.dim % self.heads or self.dim % 4:
+            raise ValueError(f"heads={self.heads} and 4 must divide dim={self.dim}")
+        if self.backbone != "resnet50" and (self.pretrained or self.backbone_weights):
+            raise ValueError("pretrained weights need backbone=resnet50, which the presets small and paper have")
+        if self.mmdet and (self.pretrained or self.mix_decoder):
+            raise ValueError("mmdet goes with neither pretrained nor mix_decoder; set them to null and false")
+        return self
+
+
+class RecipeSettings(Section):
+    augment: bool = False  # DETR's flips, scales and crops
+    backbone_lr: NonNegativeFloat = 1  # a multiple of train.lr
+    class_weight: PositiveFloat = 1  # in the loss; the box terms weigh 5 and 2
+
+
+class CocoSettings(TaskSettings):
+    data: DetectionDataSettings = DetectionDataSettings()
+    model: DETRSettings = DETRSettings()
+    recipe: RecipeSettings = RecipeSettings()
