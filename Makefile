@@ -20,4 +20,5 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --no-deps nuscenes-devkit==1.2.0  # the tests' reference scorer; it would downgrade NumPy
 	touch $@

@@ -10,6 +10,7 @@ MIXERS = {
 TASKS = {
     "imagenet": "mixmatrix.tasks.imagenet.task",
     "coco": "mixmatrix.tasks.coco.task",
+    "nuscenes": "mixmatrix.tasks.nuscenes.task",
     "text": "mixmatrix.tasks.text.task",
     "handwriting": "mixmatrix.tasks.handwriting.task",
     "earth": "mixmatrix.tasks.earth.task",
@@ -17,4 +18,4 @@ TASKS = {
 
 # The matrix that runs when none is named.
 MAIN_MIXERS = ("attention", "identity", "pom", "padre", "plga")
-CORE_TASKS = ("imagenet", "coco", "text", "handwriting", "earth")
+CORE_TASKS = ("imagenet", "coco", "nuscenes", "text", "handwriting", "earth")

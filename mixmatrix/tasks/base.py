@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from mixmatrix.mixers.collector import collecting, layer_means
+from mixmatrix.registry.slots import slots_of
 from mixmatrix.tasks.data import TaskData
 from mixmatrix.tasks.schedule import lr_factor
 from mixmatrix.tasks.settings import TaskSettings
@@ -81,6 +82,8 @@ class Task(LightningModule):
     def configure_optimizers(self) -> Any:
         train = self.settings.train
         spared = _spared_from_decay(self)
+        if train.decay_all:
+            spared = {name for name in spared if name.startswith(tuple(f"{path}." for path in slots_of(self)))}
         learned = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
         grouped = defaultdict(list)
         for name, weight in learned.items():

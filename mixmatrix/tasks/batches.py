@@ -1,6 +1,6 @@
 """Training batches as a function of seed and step, so that every mixer sees the same ones."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -19,6 +19,7 @@ class Samples(Protocol):
 class Draw(NamedTuple):
     sample: int
     number: int  # of samples drawn before it in the run
+    progress: float  # those as a share of the run
 
 
 class TrainingBatches(Sampler[list[Draw]]):
@@ -38,24 +39,33 @@ class TrainingBatches(Sampler[list[Draw]]):
             yield [next(draws) for _ in range(self.pass_size)]
 
     def _draws(self) -> Iterator[Draw]:
-        for number in range(self.passes * self.pass_size):
+        total = self.passes * self.pass_size
+        for number in range(total):
             epoch, place = divmod(number, self.samples)
             if place == 0:
                 order = np.random.default_rng(derive_seed(self.seed, "order", epoch)).permutation(self.samples)
-            yield Draw(int(order[place // self.repeats]), number)
+            yield Draw(int(order[place // self.repeats]), number, number / total)
+
+
+class Transforms(Protocol):
+    seed: int
+
+    def transform(self, sample: Any, training: bool) -> Any: ...
+
+    def transform_at(self, sample: Any, progress: float) -> Any: ...
 
 
 class Transformed(Dataset[Any]):
-    """Applies `transform(sample, training)`. A `Draw` is a training sample, with a random stream of its own."""
+    """A `Draw` is a training sample, with a random stream of its own. A plain index is one to evaluate."""
 
-    def __init__(self, samples: Samples, transform: Callable[[Any, bool], Any], seed: int) -> None:
-        self.samples, self.transform, self.seed = samples, transform, seed
+    def __init__(self, samples: Samples, data: Transforms) -> None:
+        self.samples, self.data = samples, data
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def __getitem__(self, key: Draw | int) -> Any:
         if isinstance(key, Draw):
-            reseed(self.seed, "sample", key.number)
-            return self.transform(self.samples[key.sample], True)
-        return self.transform(self.samples[key], False)
+            reseed(self.data.seed, "sample", key.number)
+            return self.data.transform_at(self.samples[key.sample], key.progress)
+        return self.data.transform(self.samples[key], False)

@@ -40,7 +40,7 @@ class DataInfo:
 
 
 class TaskData(LightningDataModule):
-    """Finds a task's data and turns it into batches. A subclass defines `describe`, and may define the next two."""
+    """Finds a task's data and turns it into batches. A subclass defines `describe`, and may define the next three."""
 
     def __init__(self, settings: Any, info: DataInfo, seed: int) -> None:
         super().__init__()
@@ -54,6 +54,10 @@ class TaskData(LightningDataModule):
     def transform(self, sample: Any, training: bool) -> Any:
         """Prepare one sample. In training, the global random generators are seeded for this sample and step."""
         return sample
+
+    def transform_at(self, sample: Any, progress: float) -> Any:
+        """Prepare a training sample, for augmentation that changes as `progress` goes from 0 to 1 over the run."""
+        return self.transform(sample, True)
 
     def collate(self, samples: list[Any]) -> Any:
         return default_collate(samples)
@@ -79,7 +83,7 @@ class TaskData(LightningDataModule):
         return self.settings.train.batch_size // self.settings.train.passes
 
     def _dataset(self, split: str) -> Transformed:
-        return Transformed(self.info.splits[split], self.transform, self.seed)
+        return Transformed(self.info.splits[split], self)
 
     def _evaluation_loader(self, split: str) -> DataLoader[Any]:
         return self._loader(split, batch_size=self._pass_size)

@@ -12,6 +12,9 @@ def lr_factor(train: TrainSettings, steps: int, step: int) -> float:
         if done < train.warmup:
             return _between(train.initial_lr, 1, done / train.warmup)
         return _between(train.final_lr, 1, _half_cosine(done))
+    if train.schedule == "one_cycle":
+        floor = train.initial_lr if step < train.warmup * steps else train.final_lr
+        return _between(floor, 1, one_cycle(train.warmup, steps, step))
 
     warm = round(train.warmup * steps)
     if step < warm:
@@ -23,6 +26,12 @@ def lr_factor(train: TrainSettings, steps: int, step: int) -> float:
     if train.schedule == "step" and 3 * step >= 2 * steps:  # DETR's: one drop, two thirds of the way
         return train.final_lr
     return 1
+
+
+def one_cycle(warmup: float, steps: int, step: int) -> float:
+    """From 0 up to 1 over the warm-up, and back to 0 over the rest, each along half a cosine."""
+    done = step / max(steps, 1)
+    return 1 - _half_cosine(done / warmup) if done < warmup else _half_cosine((done - warmup) / (1 - warmup))
 
 
 def _between(low: float, high: float, share: float) -> float:

@@ -57,12 +57,13 @@ class TrainSettings(Section):
     repeats: PositiveInt = 1  # times that each drawn sample appears; an epoch keeps its length
 
     lr: PositiveFloat = 1e-3
-    schedule: Literal["trapezoid", "cosine", "stepped_cosine", "step", "constant"] = "trapezoid"
+    schedule: Literal["trapezoid", "cosine", "stepped_cosine", "one_cycle", "step", "constant"] = "trapezoid"
     warmup: Probability = 0.05  # of the steps
     initial_lr: Fraction = 0  # of lr
     final_lr: Fraction = 0  # of lr
     betas: tuple[Probability, Probability] = (0.9, 0.98)
     weight_decay: NonNegativeFloat = 0.01
+    decay_all: bool = False  # also of the biases and gains outside the mixers
     clip: PositiveFloat | None = 1.0  # the gradient's norm
 
     validations: PositiveInt = 4  # passes over the validation split, evenly spaced, the last at the end

@@ -40,7 +40,11 @@ def test_gpt2_schedule_has_the_published_points():
     assert train.batch_size * settings_of("text", "paper").model.context == 524_288
 
 
-@given(st.sampled_from(["trapezoid", "cosine", "stepped_cosine", "constant"]), st.integers(1, 50), st.floats(0, 0.99))
+@given(
+    st.sampled_from(["trapezoid", "cosine", "stepped_cosine", "one_cycle", "constant"]),
+    st.integers(1, 50),
+    st.floats(0, 0.99),
+)
 def test_a_schedule_of_any_length_stays_within_its_peak(schedule, steps, warmup):
     train = TrainSettings(schedule=schedule, warmup=warmup, epochs=7, initial_lr=0.01, final_lr=0.01)
     assert all(0 < lr_factor(train, steps, step) <= 1 for step in range(steps + 1))

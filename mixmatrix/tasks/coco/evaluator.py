@@ -12,9 +12,9 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from torch import Tensor
 from torchmetrics import Metric
-from torchmetrics.utilities import dim_zero_cat
 
 from mixmatrix.tasks.coco.batch import Detections, Truth
+from mixmatrix.tasks.exact_rows import as_state, rows_of
 
 NAMES = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large")
 
@@ -23,7 +23,6 @@ class CocoAP(Metric):
     """Scores against the annotations as given, crowd regions and areas included."""
 
     full_state_update = False
-    # Rows of float64, which not every device has, held as their bits.
     objects: list[Tensor]  # image number, then the columns of `Truth.objects`
     found: list[Tensor]  # image number, category id, x, y, w, h, score
 
@@ -42,19 +41,18 @@ class CocoAP(Metric):
             found = np.column_stack([self.category_of_label[labels[row]], boxes, scores[row]])
             is_a_category = ~np.isnan(found[:, 0]) | np.isnan(scores[row])
             for state, rows in ((self.objects, truth.objects), (self.found, found[is_a_category])):
-                numbered = np.column_stack([np.full(len(rows), truth.number), rows])
-                state.append(torch.from_numpy(numbered).view(torch.int64).to(self.device))
+                state.append(as_state(truth.number, rows, self.device))
             self.image_ids[truth.number] = truth.image_id
 
     def results(self) -> list[dict[str, Any]]:
         """In COCO's results format."""
         return [
             {"image_id": self.image_ids[int(image)], "category_id": int(category), "bbox": box, "score": score}
-            for image, category, *box, score in _rows(self.found).tolist()
+            for image, category, *box, score in rows_of(self.found).tolist()
         ]
 
     def compute(self) -> dict[str, Tensor]:
-        objects, found = _rows(self.objects), _rows(self.found)
+        objects, found = rows_of(self.objects), rows_of(self.found)
         if not np.isfinite(found).all():
             return {"ap": torch.tensor(math.nan)}
         truth = [{"area": area, "iscrowd": int(crowd)} for area, crowd in objects[:, 6:].tolist()]
@@ -70,10 +68,6 @@ class CocoAP(Metric):
             evaluation.summarize()
         # The evaluator gives -1 for a size of which there is no object.
         return {name: torch.tensor(value) for name, value in zip(NAMES, evaluation.stats, strict=False) if value >= 0}
-
-
-def _rows(state: list[Tensor]) -> np.ndarray:
-    return dim_zero_cat(state).cpu().view(torch.float64).numpy()
 
 
 def _coco(rows: np.ndarray, fields: Sequence[Mapping[str, float]], images: np.ndarray, categories: np.ndarray) -> COCO:

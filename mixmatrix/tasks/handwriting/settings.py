@@ -69,7 +69,6 @@ class RecipeSettings(TrainSettings):
     sam: NonNegativeFloat = 0  # the radius of sharpness-aware minimisation, which doubles the cost of a step
     ema: Probability = 0  # the decay of a moving average of the weights, which is then what is scored
     keep_best: bool = False  # score a test split with the weights that validated best
-    decay_all: bool = False  # weight decay on the biases and gains outside the mixers too
 
 
 class HandwritingSettings(TaskSettings):

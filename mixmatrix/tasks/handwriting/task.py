@@ -12,7 +12,6 @@ from torchmetrics.text import CharErrorRate, WordErrorRate
 
 from mixmatrix.configs import task_config
 from mixmatrix.registry.catalog import register_task
-from mixmatrix.registry.slots import slots_of
 from mixmatrix.tasks.averaging import KeepBest, moving_average
 from mixmatrix.tasks.base import Task
 from mixmatrix.tasks.handwriting.data import Batch, HandwritingData
@@ -76,12 +75,3 @@ class HandwritingRecognition(Task):
         train = self.settings.train
         averaging = [moving_average(train.ema, self.trainer.strategy.root_device, EMA_RAMP)] if train.ema else []
         return [self.best, *averaging] if train.keep_best else averaging
-
-    def configure_optimizers(self) -> Any:
-        configured = super().configure_optimizers()
-        if self.settings.train.decay_all:
-            decayed, spared = configured["optimizer"].param_groups
-            in_mixers = {weight for slot in slots_of(self).values() for weight in slot.parameters()}
-            decayed["params"] += [weight for weight in spared["params"] if weight not in in_mixers]
-            spared["params"] = [weight for weight in spared["params"] if weight in in_mixers]
-        return configured

@@ -1,0 +1,1 @@
+"""3-D detection in LiDAR sweeps with DSVT."""

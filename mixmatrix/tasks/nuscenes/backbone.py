@@ -1,0 +1,68 @@
+"""DSVT (Wang et al., arXiv 2301.06051): the mixer runs inside each set, and the sets change from layer to layer."""
+
+import functools
+from dataclasses import replace
+
+from torch import Tensor, nn
+
+from mixmatrix.mixers.layout import Layout
+from mixmatrix.mixers.site import Site
+from mixmatrix.registry.slots import Slot
+from mixmatrix.tasks.nuscenes.layers import normed_mlp, xavier
+from mixmatrix.tasks.nuscenes.pillars import Pillars
+from mixmatrix.tasks.nuscenes.sets import Sets, Windows
+from mixmatrix.tasks.nuscenes.settings import DSVTSettings
+
+
+class DSVT(nn.Module):
+    def __init__(self, settings: DSVTSettings) -> None:
+        super().__init__()
+        self.settings, dim, depth = settings, settings.dim, settings.depth
+        site = Site(
+            dim=dim,
+            heads=settings.heads,
+            max_len=settings.set_size,
+            depth=depth,
+            init_std=(2 * dim) ** -0.5,  # Xavier's, for one matrix [3 dim, dim] and one that is square
+            out_init_std=dim**-0.5,
+        )
+        self.layers = nn.ModuleList(SetLayer(replace(site, layer=layer), settings.mlp_ratio) for layer in range(depth))
+        self.positions = nn.ModuleList(normed_mlp(2, dim, dim) for _ in range(depth))
+        self.block_norms = nn.ModuleList(nn.LayerNorm(dim) for _ in range(0, depth, settings.block_depth))
+        xavier(self)
+
+    def forward(self, pillars: Pillars) -> Pillars:
+        settings, x = self.settings, pillars.features
+        if not len(x):
+            return pillars
+        windows = [
+            Windows.of(pillars.owners, pillars.cells, settings.side, side, shift)
+            for side, shift in ((settings.window, 0), (settings.window * settings.hybrid, settings.window // 2))
+        ]
+        sets = functools.cache(lambda shifted, axis: Sets.of(windows[shifted], axis, settings.set_size))
+
+        for block, norm in enumerate(self.block_norms):
+            start = x
+            for layer in range(settings.depth)[block * settings.block_depth :][: settings.block_depth]:
+                origin = windows[(layer if settings.positions == "published" else block) % 2]
+                pos = self.positions[layer]((origin.within - origin.side / 2).to(x.dtype))
+                x = self.layers[layer](x, pos, sets(block % 2, 1 - layer % 2))  # sorted by y first, then by x first
+            x = norm(x + start)
+        return pillars._replace(features=x)
+
+
+class SetLayer(nn.Module):
+    """h = LN(x + mix(x)), h = LN(h + MLP(h)), and then LN(h + x)."""
+
+    def __init__(self, site: Site, mlp_ratio: float) -> None:
+        super().__init__()
+        dim, hidden = site.dim, round(mlp_ratio * site.dim)
+        self.slot = Slot(site, ["keep", "pos"])
+        self.mlp = nn.Sequential(nn.Linear(dim, hidden), nn.GELU(), nn.Linear(hidden, dim))
+        self.mixer_norm, self.mlp_norm, self.out_norm = (nn.LayerNorm(dim) for _ in range(3))
+
+    def forward(self, x: Tensor, pos: Tensor, sets: Sets) -> Tensor:
+        mixed = self.slot(sets.gather(x), Layout(keep=sets.keep, pos=sets.gather(pos)))
+        h = self.mixer_norm(x + sets.scatter(mixed))
+        h = self.mlp_norm(h + self.mlp(h))
+        return self.out_norm(h + x)

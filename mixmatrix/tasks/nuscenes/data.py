@@ -1,0 +1,57 @@
+"""nuScenes as the detector's samples."""
+
+from dataclasses import replace
+
+from mixmatrix.tasks.data import DataInfo, TaskData
+from mixmatrix.tasks.nuscenes.augment import augment, cropped
+from mixmatrix.tasks.nuscenes.batch import Batch, collate
+from mixmatrix.tasks.nuscenes.keyframes import Cloud, Keyframes
+from mixmatrix.tasks.nuscenes.pasting import ObjectBank
+from mixmatrix.tasks.nuscenes.sample import simulated_streets
+from mixmatrix.tasks.nuscenes.settings import NuScenesSettings
+from mixmatrix.tasks.nuscenes.splits import balanced, describe_nuscenes
+from mixmatrix.tasks.reading.sources import locate
+
+
+class NuScenesData(TaskData):
+    settings: NuScenesSettings
+
+    def __init__(self, settings: NuScenesSettings, info: DataInfo, seed: int) -> None:
+        super().__init__(settings, info, seed)
+        self.bank = _bank(info) if settings.augment.paste else None
+
+    @classmethod
+    def describe(cls, settings: NuScenesSettings) -> DataInfo:
+        info = describe_nuscenes(locate(settings.data, "simulated streets", simulated_streets), settings.data)
+        if settings.augment.paste:
+            _bank(info)
+        if settings.augment.balance:
+            train = _train(info)
+            return replace(
+                info, splits={**info.splits, "train": replace(train, rows=balanced(train.index, train.rows))}
+            )
+        return info
+
+    def transform_at(self, sample: Cloud, progress: float) -> Cloud:
+        if self.bank and progress < self.settings.augment.paste:
+            sample = self.bank.paste(sample)
+        return self.transform(sample, True)
+
+    def transform(self, sample: Cloud, training: bool) -> Cloud:
+        if training:
+            sample = augment(sample._replace(truth=None), self.settings.augment.policy)
+        return cropped(sample, self.settings.model)
+
+    def collate(self, samples: list[Cloud]) -> Batch:
+        return collate(samples)
+
+
+def _train(info: DataInfo) -> Keyframes:
+    train = info.splits["train"]
+    assert isinstance(train, Keyframes)
+    return train
+
+
+def _bank(info: DataInfo) -> ObjectBank:
+    """`describe` has built it from the whole training split, before any resampling."""
+    return ObjectBank(_train(info), info.fingerprint)

@@ -1,0 +1,54 @@
+"""The head's one decoder layer. Its attention is not under test."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mixmatrix.tasks.nuscenes.layers import normed_mlp, xavier
+
+REACH = 20  # cells on each side of a query that it reads
+
+
+class DecoderLayer(nn.Module):
+    """Post-norm, with positions added to the values too."""
+
+    def __init__(self, dim: int, heads: int) -> None:
+        super().__init__()
+        self.query_positions, self.key_positions = normed_mlp(2, dim, dim), normed_mlp(2, dim, dim)
+        self.to_itself, self.to_map = MaskedAttention(dim, heads), MaskedAttention(dim, heads)
+        self.mlp = nn.Sequential(nn.Linear(dim, 2 * dim), nn.ReLU(), nn.Linear(2 * dim, dim))
+        self.norms = nn.ModuleList(nn.LayerNorm(dim) for _ in range(3))
+        xavier(self)
+
+    def forward(self, x: Tensor, cells: Tensor, memory: Tensor, side: int) -> Tensor:
+        """Queries x [B, Q, D] at cells [B, Q, 2] read the map [B, side², D]."""
+        steps = torch.arange(side, device=x.device)
+        pos = self.query_positions((cells + 0.5).to(x.dtype))
+        memory = memory + self.key_positions((torch.cartesian_prod(steps, steps) + 0.5).to(x.dtype))
+        near_x, near_y = ((cells[..., axis, None] - steps).abs() <= REACH for axis in (0, 1))
+        itself = torch.eye(x.shape[1], dtype=torch.bool, device=x.device)[None]  # as released: queries never meet
+
+        x = self.norms[0](x + self.to_itself(x + pos, x + pos, itself))
+        x = self.norms[1](x + self.to_map(x + pos, memory, (near_x[..., None] & near_y[..., None, :]).flatten(2)))
+        return self.norms[2](x + self.mlp(x))
+
+
+class MaskedAttention(nn.Module):
+    """PyTorch's own layer would copy the mask for each head, which over this map is a gigabyte."""
+
+    def __init__(self, dim: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.projections = nn.Parameter(torch.empty(3 * dim, dim))
+        self.biases = nn.Parameter(torch.zeros(3 * dim))
+        self.out = nn.Linear(dim, dim)
+        nn.init.zeros_(self.out.bias)
+
+    def forward(self, x: Tensor, context: Tensor, allowed: Tensor) -> Tensor:
+        q, k, v = (
+            F.linear(tokens, weight, bias).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            for tokens, weight, bias in zip(
+                (x, context, context), self.projections.chunk(3), self.biases.chunk(3), strict=True
+            )
+        )
+        return self.out(F.scaled_dot_product_attention(q, k, v, allowed[:, None]).transpose(1, 2).flatten(2))

@@ -1,0 +1,95 @@
+"""mAP, the five errors and NDS as a torchmetrics metric, and the official results file."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.spatial.transform import Rotation
+from torch import Tensor
+from torchmetrics import Metric
+
+from mixmatrix.tasks.exact_rows import as_state, rows_of
+from mixmatrix.tasks.nuscenes.batch import Detections
+from mixmatrix.tasks.nuscenes.classes import ATTRIBUTES, CLASSES, usual_attributes
+from mixmatrix.tasks.nuscenes.keyframes import Truth
+from mixmatrix.tasks.nuscenes.scoring import judge, summarise
+from mixmatrix.tasks.nuscenes.tables import columns
+
+META = {"use_camera": False, "use_lidar": True, "use_radar": False, "use_map": False, "use_external": False}
+
+
+class NuScenesScores(Metric):
+    """Scores in the global frame, against the annotations as given. A sample is matched as it arrives."""
+
+    full_state_update = False
+    verdicts: list[Tensor]  # the sample's number, then the columns of `judge`
+    found: list[Tensor]  # the sample's number, label, attribute, score, centre, size, rotation and velocity
+    true_counts: Tensor
+    not_finite: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens: dict[int, str] = {}
+        for name in ("verdicts", "found"):
+            self.add_state(name, default=[], dist_reduce_fx="cat")
+        self.add_state("true_counts", default=torch.zeros(len(CLASSES), dtype=torch.long), dist_reduce_fx="sum")
+        self.add_state("not_finite", default=torch.tensor(0), dist_reduce_fx="sum")
+
+    def update(self, detections: Detections, truths: Sequence[Truth]) -> None:
+        is_finite = detections.boxes.isfinite().all(2) & detections.scores.isfinite()
+        self.not_finite += (~is_finite).sum()
+        kept = (is_finite & (detections.scores > 0)).cpu().numpy()
+        for truth, keep, *arrays in zip(truths, kept, *(values.cpu().numpy() for values in detections), strict=True):
+            boxes, scores, labels = (array[keep] for array in arrays)
+            found = in_global_frame(boxes, scores, labels, truth.to_global)
+            verdicts, true_counts = judge(found, truth)
+            fields = [found[name] for name in ("label", "attribute", "score", "centre", "size", "rotation", "velocity")]
+            self.verdicts.append(as_state(truth.number, verdicts, self.device))
+            self.found.append(as_state(truth.number, np.column_stack(fields), self.device))
+            self.true_counts += torch.from_numpy(true_counts).to(self.device)
+            self.tokens[truth.number] = truth.token
+
+    def compute(self) -> dict[str, Tensor]:
+        if self.not_finite:
+            return {"nds": torch.tensor(math.nan)}
+        verdicts = rows_of(self.verdicts)
+        scores = summarise(verdicts[verdicts[:, 0].argsort(kind="stable"), 1:], self.true_counts.cpu().numpy())
+        return {name: torch.tensor(value, dtype=torch.float64) for name, value in scores.items()}
+
+    def reset(self) -> None:
+        super().reset()
+        self.tokens = {}
+
+    def results(self) -> dict[str, Any]:
+        """As the evaluation server takes them: every sample is there, if only as an empty list."""
+        results: dict[str, list[Any]] = {self.tokens[number]: [] for number in sorted(self.tokens)}
+        for number, label, attribute, score, x, y, z, length, width, height, *rest in rows_of(self.found).tolist():
+            token = self.tokens[int(number)]
+            box = {
+                "translation": [x, y, z],
+                "size": [width, length, height],
+                "rotation": rest[:4],
+                "velocity": rest[4:6],
+            }
+            names = {"detection_name": CLASSES[int(label)], "attribute_name": ATTRIBUTES[int(attribute)]}
+            results[token].append({"sample_token": token, **box, **names, "detection_score": score})
+        return {"meta": META, "results": results}
+
+
+def in_global_frame(boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray, to_global: np.ndarray) -> np.ndarray:
+    """Boxes [n, 9] as rows like those of `Index.annotations`."""
+    boxes, turn = boxes.astype(np.float64), to_global[:3, :3]
+    rotations = Rotation.from_matrix(turn) * Rotation.from_rotvec(boxes[:, 6:7] * (0, 0, 1))
+    velocity = boxes[:, 7:9] @ turn[:, :2].T
+    return columns(
+        label=labels,
+        attribute=usual_attributes(labels, velocity),
+        score=scores.astype(np.float64),
+        centre=boxes[:, :3] @ turn.T + to_global[:3, 3],
+        size=boxes[:, 3:6],
+        rotation=rotations.as_quat()[:, [3, 0, 1, 2]],
+        heading=rotations.as_matrix()[:, :, 0],
+        velocity=velocity,
+    )

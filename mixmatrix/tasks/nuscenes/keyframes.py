@@ -1,0 +1,96 @@
+"""A sample as the model needs it: several sweeps and the boxes, all in the key frame's LiDAR coordinates."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from mixmatrix.errors import UsageError
+from mixmatrix.tasks.nuscenes.classes import RACK
+from mixmatrix.tasks.nuscenes.tables import Index
+
+POINT_BYTES = 20  # float32 x, y, z, intensity and ring
+OWN_ROOF = 1.0  # metres about the sensor; in earlier sweeps the vehicle's own points would leave a trail
+
+
+class Truth(NamedTuple):
+    """A sample's annotations as given, in the global frame, for the evaluator."""
+
+    number: int  # the sample's row in the index
+    token: str
+    to_global: np.ndarray  # [4, 4], from the LiDAR's frame
+    vehicle: np.ndarray  # [3]
+    annotations: np.ndarray  # rows of `Index.annotations`
+
+
+class Cloud(NamedTuple):
+    points: np.ndarray  # float32 [N, 5]: x, y, z, intensity, and seconds before the key frame
+    boxes: np.ndarray  # float32 [n, 9]: the centre, length, width, height, yaw, and a velocity that may be NaN
+    labels: np.ndarray  # [n]
+    truth: Truth | None = None
+
+
+@dataclass(frozen=True)
+class Keyframes:
+    root: Path
+    index: Index
+    rows: np.ndarray  # of `index.samples`
+    sweeps: int
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, place: int) -> Cloud:
+        number = int(self.rows[place])
+        sample = self.index.samples[number]
+        chain = self.index.sweeps[sweep_chains(self.index, np.array([number]), self.sweeps)[0]]
+        to_global = chain["to_global"][0]
+        to_lidar = np.linalg.inv(to_global)
+
+        parts = []
+        for age, (sweep, move) in enumerate(zip(chain, to_lidar @ chain["to_global"], strict=True)):
+            points = read_points(self.root / sweep["file"].decode())
+            usable = is_finite(points)
+            if age:
+                usable &= np.maximum(abs(points[:, 0]), abs(points[:, 1])) >= OWN_ROOF
+            points = points[usable]
+            points[:, :3] = points[:, :3] @ move[:3, :3].T + move[:3, 3]
+            points[:, 4] = 1e-6 * (chain["microseconds"][0] - sweep["microseconds"])
+            parts.append(points)
+
+        annotations = self.index.annotations[sample["start"] : sample["stop"]]
+        seen = annotations[is_learnable(annotations)]
+        truth = Truth(number, str(sample["token"]), to_global, chain["vehicle"][0], annotations)
+        return Cloud(np.concatenate(parts), boxes_in_frame(seen, to_lidar), seen["label"], truth)
+
+
+def sweep_chains(index: Index, samples: np.ndarray, length: int) -> np.ndarray:
+    """Rows [samples, length] of `index.sweeps`, going back from each key frame. A scene's oldest sweep repeats."""
+    chain = [index.samples["sweep"][samples]]
+    for _ in range(length - 1):
+        chain.append(index.sweeps["previous"][chain[-1]])
+    return np.stack(chain, axis=1)
+
+
+def read_points(path: Path) -> np.ndarray:
+    data = path.read_bytes()
+    if len(data) % POINT_BYTES:
+        raise UsageError(f"{path} is cut short: its {len(data)} bytes are not whole points of {POINT_BYTES}")
+    return np.frombuffer(data, "<f4").reshape(-1, 5)
+
+
+def is_finite(points: np.ndarray) -> np.ndarray:
+    """The ring's number is not used, so it may be anything."""
+    return np.isfinite(points[:, :4]).all(1)
+
+
+def is_learnable(annotations: np.ndarray) -> np.ndarray:
+    return (annotations["label"] != RACK) & (annotations["lidar_points"] > 0)
+
+
+def boxes_in_frame(annotations: np.ndarray, from_global: np.ndarray) -> np.ndarray:
+    turn = from_global[:3, :3].T
+    centre, heading, velocity = (annotations[name] @ turn for name in ("centre", "heading", "velocity"))
+    yaw = np.arctan2(heading[:, 1], heading[:, 0])
+    return np.column_stack([centre + from_global[:3, 3], annotations["size"], yaw, velocity[:, :2]]).astype(np.float32)

@@ -1,0 +1,80 @@
+"""Object pasting: a sample is topped up with objects cut from the training split, where they stood."""
+
+import functools
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from mixmatrix.tasks.nuscenes.classes import CLASSES
+from mixmatrix.tasks.nuscenes.keyframes import Cloud, Keyframes
+from mixmatrix.tasks.nuscenes.overlap import points_inside, shared_area
+from mixmatrix.tasks.reading.cache import cached, with_progress
+
+VERSION = 1
+FEWEST_POINTS = 5
+TOUCHING = 1e-3  # square metres: more than rounding leaves between boxes that are apart
+QUOTAS = {
+    "car": 2,
+    "truck": 3,
+    "construction_vehicle": 7,
+    "bus": 4,
+    "trailer": 6,
+    "barrier": 2,
+    "motorcycle": 6,
+    "bicycle": 6,
+    "pedestrian": 2,
+    "traffic_cone": 2,
+}
+
+
+class ObjectBank:
+    """Built on first use, and then mapped from the cache."""
+
+    def __init__(self, train: Keyframes, fingerprint: str) -> None:
+        folder = cached("nuscenes-objects", (VERSION, fingerprint, train.sweeps), functools.partial(_cut_out, train))
+        with np.load(folder / "objects.npz") as objects:
+            self.boxes, self.labels, self.bounds = objects["boxes"], objects["labels"], objects["bounds"]
+        self.of_class = [np.flatnonzero(self.labels == label) for label in range(len(CLASSES))]
+        self.points = np.memmap(folder / "points", np.float32, "r").reshape(-1, 5) if len(self.boxes) else np.empty(0)
+
+    def paste(self, cloud: Cloud) -> Cloud:
+        counts = np.bincount(cloud.labels, minlength=len(CLASSES))
+        drawn = [
+            np.random.choice(stock, QUOTAS[name] - count)
+            for name, count, stock in zip(CLASSES, counts, self.of_class, strict=True)
+            if count < QUOTAS[name] and len(stock)
+        ]
+        offered = np.concatenate([np.empty(0, int), *drawn])
+        boxes = torch.from_numpy(np.concatenate([cloud.boxes, self.boxes[offered]]))
+        touches = (shared_area(boxes[len(cloud.boxes) :, None], boxes) > TOUCHING).numpy()
+        stands = np.arange(len(boxes)) < len(cloud.boxes)
+        for place, others in enumerate(touches, len(cloud.boxes)):
+            stands[place] = not (others & stands).any()
+        chosen = offered[stands[len(cloud.boxes) :]]
+
+        points, uncovered = torch.from_numpy(cloud.points), np.ones(len(cloud.points), bool)
+        for box in torch.from_numpy(self.boxes[chosen]):
+            uncovered[points_inside(points, box).numpy()] = False
+        pasted = [self.points[self.bounds[each] : self.bounds[each + 1]] for each in chosen]
+        return Cloud(
+            np.concatenate([cloud.points[uncovered], *pasted]),
+            np.concatenate([cloud.boxes, self.boxes[chosen]]),
+            np.concatenate([cloud.labels, self.labels[chosen]]),
+        )
+
+
+def _cut_out(train: Keyframes, folder: Path) -> None:
+    boxes, labels, bounds = [], [], [0]
+    with (folder / "points").open("wb") as file:
+        for place in with_progress(range(len(train)), "cutting out objects to paste"):
+            cloud = train[place]
+            for box, label in zip(cloud.boxes, cloud.labels, strict=True):
+                inside = points_inside(torch.from_numpy(cloud.points), torch.from_numpy(box)).numpy()
+                if len(inside) >= FEWEST_POINTS:
+                    file.write(cloud.points[inside].tobytes())
+                    boxes.append(box)
+                    labels.append(label)
+                    bounds.append(bounds[-1] + len(inside))
+    stacked = np.array(boxes, np.float32).reshape(-1, 9)
+    np.savez(folder / "objects.npz", boxes=stacked, labels=np.array(labels, np.int64), bounds=bounds)

@@ -1,0 +1,46 @@
+"""A bird's-eye picture of predicted boxes over the points and the true boxes."""
+
+from pathlib import Path
+
+import torch
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from torch import Tensor
+
+from mixmatrix.tasks.nuscenes.batch import NO_BOX, Batch, Detections
+from mixmatrix.tasks.nuscenes.classes import CLASSES
+from mixmatrix.tasks.nuscenes.overlap import corners
+
+THRESHOLD, MOST_SAMPLES = 0.3, 4
+
+
+def draw_from_above(batch: Batch, found: Detections, extent: float, path: Path) -> None:
+    count = min(len(batch.boxes), MOST_SAMPLES)
+    columns = min(count, 2)
+    rows = -(-count // columns)
+    figure = Figure(figsize=(12, 1 + 12 * rows / columns), layout="constrained")
+    figure.suptitle(f"Dashed: the truth. Solid: detections that score {THRESHOLD} or more. A tick marks the front.")
+    shown = set()
+    for sample in range(count):
+        limits = (-extent, extent)
+        axes = figure.add_subplot(rows, columns, sample + 1, xlim=limits, ylim=limits, aspect=1, xlabel="metres")
+        x, y = batch.points[batch.owners == sample, :2].T.cpu()
+        axes.scatter(x, y, s=min(4, 20_000 / max(len(x), 1)), color="0.35", linewidths=0)
+        true, sure = batch.labels[sample] != NO_BOX, found.scores[sample] >= THRESHOLD
+        for boxes, labels, style, width in (
+            (batch.boxes[sample, true], batch.labels[sample, true], "--", 0.8),
+            (found.boxes[sample, sure], found.labels[sample, sure], "-", 1.2),
+        ):
+            colours = [f"C{label}" for label in labels.tolist()]
+            axes.add_collection(LineCollection(_outlines(boxes), colors=colours, linestyles=style, linewidths=width))
+            shown |= set(labels.tolist())
+    keys = [Line2D([], [], color=f"C{label}", label=CLASSES[label]) for label in sorted(shown)]
+    figure.legend(handles=keys, loc="outside lower center", ncols=5, frameon=False)
+    figure.savefig(path)
+
+
+def _outlines(boxes: Tensor) -> list[list[list[float]]]:
+    around = corners(boxes)
+    front = (around[:, :1] + around[:, 3:]) / 2
+    return torch.cat([(front + boxes[:, None, :2]) / 2, front, around, front], dim=1).tolist()

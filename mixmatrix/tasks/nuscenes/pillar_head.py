@@ -1,0 +1,68 @@
+"""A light head with no convolution: each pillar gives its heat and its object's box, so all context is the mixer's."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from mixmatrix.tasks.nuscenes.batch import NO_BOX, Detections
+from mixmatrix.tasks.nuscenes.classes import CLASSES
+from mixmatrix.tasks.nuscenes.overlap import in_own_frame, survivors
+from mixmatrix.tasks.nuscenes.pillars import Pillars
+from mixmatrix.tasks.nuscenes.settings import DSVTSettings
+from mixmatrix.tasks.nuscenes.targets import PRIOR_LOGIT, Grid, code_errors, gaussian, heat_loss
+
+CLOSEST = 1.0  # metres between the centres of two detections of a class
+
+
+class Votes(NamedTuple):
+    pillars: Pillars
+    heat: Tensor  # logits [P, classes]
+    codes: Tensor  # [P, 10]
+
+
+class PillarHead(nn.Module):
+    def __init__(self, settings: DSVTSettings) -> None:
+        super().__init__()
+        self.grid, self.count = Grid(settings.extent, settings.side), settings.queries
+        self.hidden = nn.Sequential(nn.Linear(settings.dim, settings.dim), nn.ReLU())
+        self.heat, self.codes = nn.Linear(settings.dim, len(CLASSES)), nn.Linear(settings.dim, 10)
+        nn.init.constant_(self.heat.bias, PRIOR_LOGIT)
+
+    def forward(self, pillars: Pillars) -> Votes:
+        x = self.hidden(pillars.features)
+        codes = self.codes(x).float()
+        return Votes(pillars, self.heat(x).float(), torch.cat([pillars.cells + 0.5 + codes[:, :2], codes[:, 2:]], 1))
+
+    def loss(self, votes: Votes, boxes: Tensor, labels: Tensor) -> Tensor:
+        """LiDAR sees surfaces, so a box's centre is often empty. Its peak is the nearest of the pillars on it."""
+        owners, cell = votes.pillars.owners, self.grid.cell
+        centres = (votes.pillars.cells + 0.5) * cell - self.grid.extent
+        offsets = in_own_frame(centres[:, None], boxes[owners])  # [P, T, 2]
+        is_on = (offsets.abs() <= boxes[owners, :, 3:5] / 2 + cell / 2**0.5).all(2) & (labels[owners] != NO_BOX)
+        distance, place = torch.where(is_on, offsets.square().sum(2) / cell**2, torch.inf).min(1)
+
+        pillar = is_on.any(1).nonzero()[:, 0]
+        box, distance = (owners * boxes.shape[1] + place)[pillar], distance[pillar]
+        wanted = boxes.flatten(0, 1)[box]
+        nearest = distance.new_full((labels.numel(),), torch.inf).scatter_reduce(0, box, distance, "amin")
+        warmth = gaussian(distance - nearest[box], self.grid.radius(wanted))
+        heat = torch.zeros_like(votes.heat).index_put((pillar, labels.flatten()[box]), warmth)
+
+        shares = warmth / torch.zeros_like(nearest).index_add(0, box, warmth)[box]
+        errors = code_errors(votes.codes[pillar], self.grid.encode(wanted))
+        return heat_loss(votes.heat, heat) + 0.25 * (shares * errors).sum() / shares.sum().clamp(min=1)
+
+    def detect(self, votes: Votes) -> Detections:
+        """The hottest pillars, less those that point into a better box of their class."""
+        owners, samples = votes.pillars.owners, votes.pillars.samples
+        heat, labels = votes.heat.sigmoid().max(1)
+        rows = torch.cat([heat[:, None], labels[:, None], self.grid.decode(votes.codes)], dim=1)
+        best = rows.new_zeros(samples, self.count, rows.shape[1])
+        for sample, own in enumerate(rows.split(owners.bincount(minlength=samples).tolist())):
+            best[sample, : len(own)] = own[own[:, 0].argsort(descending=True)[: self.count]]
+        scores, labels, boxes = best[..., 0], best[..., 1].long(), best[..., 2:]
+
+        distance = (boxes[:, :, None, :2] - boxes[:, None, :, :2]).norm(dim=-1)
+        clashes = (distance < (boxes[..., 3, None] / 2).clamp(min=CLOSEST)) & (labels[:, :, None] == labels[:, None])
+        return Detections(boxes, scores * survivors(clashes), labels)

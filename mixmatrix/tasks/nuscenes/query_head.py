@@ -1,0 +1,122 @@
+"""The published head, after TransFusion: the peaks of a heat map become queries, which read the map around them."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor, nn
+from torchvision.ops import sigmoid_focal_loss
+
+from mixmatrix.tasks.nuscenes.batch import NO_BOX, Detections
+from mixmatrix.tasks.nuscenes.bev import BirdsEyeView
+from mixmatrix.tasks.nuscenes.classes import CLASSES, CONE, PEDESTRIAN
+from mixmatrix.tasks.nuscenes.decoder import DecoderLayer
+from mixmatrix.tasks.nuscenes.layers import normed_mlp
+from mixmatrix.tasks.nuscenes.overlap import footprint_iou, survivors, volume_iou
+from mixmatrix.tasks.nuscenes.pillars import Pillars
+from mixmatrix.tasks.nuscenes.settings import DSVTSettings
+from mixmatrix.tasks.nuscenes.targets import PRIOR_LOGIT, Grid, code_errors, heat_loss
+
+BRANCHES = {"offset": 2, "top": 1, "size": 3, "yaw": 2, "velocity": 2, "iou": 1, "label": len(CLASSES)}
+SMALL_CLASSES = [PEDESTRIAN, CONE]  # stand closer together than the cells do
+SUPPRESSED_IOU, MOST_OF_A_SMALL_CLASS = 0.175, 100
+MARGIN, HIGHEST = 7.2, 10  # metres beyond the grid, and above or below the sensor, within which a box is kept
+
+
+class Queries(NamedTuple):
+    heat: Tensor  # logits [B, classes, side, side]
+    labels: Tensor  # [B, Q]: the class of the peak that each came from
+    peaks: Tensor  # [B, Q]: its height
+    codes: Tensor  # [B, Q, 10]
+    iou: Tensor  # [B, Q]: the overlap that it expects, from -1 to 1
+    logits: Tensor  # [B, Q, classes]
+
+
+class QueryHead(nn.Module):
+    def __init__(self, settings: DSVTSettings) -> None:
+        super().__init__()
+        dim, self.count = settings.dim, settings.queries
+        self.grid = Grid(settings.extent, settings.side // 2)
+        self.bev = BirdsEyeView(dim, settings.side)
+        self.shared = nn.Conv2d(3 * dim, dim, 3, padding=1)
+        self.heat = nn.Sequential(
+            nn.Conv2d(dim, dim, 3, padding=1),
+            nn.BatchNorm2d(dim),
+            nn.ReLU(),
+            nn.Conv2d(dim, len(CLASSES), 3, padding=1),
+        )
+        self.class_embedding = nn.Linear(len(CLASSES), dim)
+        self.decoder = DecoderLayer(dim, settings.heads)
+        branches = {name: normed_mlp(dim, dim // 2, width) for name, width in BRANCHES.items()}
+        nn.init.constant_(branches["label"].get_parameter("3.bias"), PRIOR_LOGIT)
+        self.branches = nn.ModuleDict(branches)
+
+    def forward(self, pillars: Pillars) -> Queries:
+        features = self.shared(self.bev(pillars))
+        heat = self.heat(features).float()
+        side = self.grid.side
+        peaks, found = local_peaks(heat.detach().sigmoid()).flatten(1).topk(min(self.count, heat[0].numel()))
+        labels, place = found // side**2, found % side**2
+        cells = torch.stack([place // side, place % side], dim=-1)
+
+        memory = features.flatten(2).mT
+        x = memory.gather(1, place[..., None].expand(-1, -1, memory.shape[2]))
+        x = x + self.class_embedding(F.one_hot(labels, len(CLASSES)).to(x.dtype))
+        x = self.decoder(x, cells, memory, side)
+        offset, *rest, iou, logits = (branch(x).float() for branch in self.branches.values())
+        return Queries(heat, labels, peaks, torch.cat([cells + 0.5 + offset, *rest], dim=-1), iou[..., 0], logits)
+
+    def loss(self, queries: Queries, boxes: Tensor, labels: Tensor) -> Tensor:
+        decoded = self.grid.decode(queries.codes.detach())
+        sample, query, box = match(decoded, queries.logits.detach(), boxes, labels, self.grid.extent)
+        wanted, matches = boxes[sample, box], max(len(sample), 1)
+        classes = torch.zeros_like(queries.logits)
+        classes[sample, query, labels[sample, box]] = 1
+        iou = volume_iou(decoded[sample, query], wanted)
+        iou_errors = (queries.iou[sample, query] - (2 * iou - 1)).abs()[iou > 0]
+        return (
+            heat_loss(queries.heat, self.grid.heat_maps(boxes, labels))
+            + sigmoid_focal_loss(queries.logits, classes, reduction="sum") / matches
+            + 0.25 * code_errors(queries.codes[sample, query], self.grid.encode(wanted)).sum() / matches
+            + 0.5 * iou_errors.sum() / max(len(iou_errors), 1)
+        )
+
+    def detect(self, queries: Queries) -> Detections:
+        sure = queries.logits.gather(2, queries.labels[..., None])[..., 0].sigmoid() * queries.peaks
+        scores, order = (sure * ((queries.iou + 1) / 2).clamp(0, 1)).sqrt().sort(descending=True)
+        labels, boxes = (
+            queries.labels.gather(1, order),
+            self.grid.decode(queries.codes).take_along_dim(order[..., None], 1),
+        )
+
+        dropped = (boxes[..., :2].abs().amax(-1) > self.grid.extent + MARGIN) | (boxes[..., 2].abs() > HIGHEST)
+        overlaps = footprint_iou(boxes[:, :, None], boxes[:, None]) > SUPPRESSED_IOU
+        for label in SMALL_CLASSES:
+            rivals = (labels == label) & ~dropped
+            alive = rivals & survivors(overlaps & rivals[:, :, None] & rivals[:, None])
+            dropped |= rivals & ~(alive & (alive.cumsum(1) <= MOST_OF_A_SMALL_CLASS))
+        return Detections(boxes, scores * ~dropped, labels)
+
+
+def local_peaks(heat: Tensor) -> Tensor:
+    """Zero but where a cell is the highest of the nine around it. The small classes keep every cell."""
+    highest = F.pad(F.max_pool2d(heat, 3, stride=1), (1, 1, 1, 1))
+    highest[:, SMALL_CLASSES] = heat[:, SMALL_CLASSES]
+    return heat * (heat == highest)
+
+
+def match(found: Tensor, logits: Tensor, boxes: Tensor, labels: Tensor, extent: float) -> tuple[Tensor, ...]:
+    """The sample, query and true box of each pair in the cheapest assignment."""
+    p = logits.sigmoid().take_along_dim(labels.clamp(min=0)[:, None], dim=2)  # [B, Q, T]
+    focal = -0.25 * (1 - p) ** 2 * (p + 1e-12).log() + 0.75 * p**2 * (1 - p + 1e-12).log()
+    distance = (found[:, :, None, :2] - boxes[:, None, :, :2]).abs().sum(-1) / (2 * extent)
+    costs = 0.15 * focal + 0.25 * distance - 0.25 * volume_iou(found[:, :, None], boxes[:, None])
+    # A model that has diverged must reach its loss, which is what reports it.
+    costs, counts = costs.nan_to_num(0, 0, 0).cpu(), (labels != NO_BOX).sum(1).tolist()
+    pairs = [
+        (sample, query, box)
+        for sample, count in enumerate(counts)
+        for query, box in zip(*linear_sum_assignment(costs[sample, :, :count]), strict=True)
+    ]
+    return torch.tensor(pairs, dtype=torch.long, device=boxes.device).view(-1, 3).unbind(1)

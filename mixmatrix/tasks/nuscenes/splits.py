@@ -1,0 +1,136 @@
+"""Check a copy of nuScenes, divide it, and say what a reader of the score should know of it."""
+
+import functools
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from mixmatrix.errors import UsageError
+from mixmatrix.tasks.data import DataInfo
+from mixmatrix.tasks.nuscenes.classes import CLASSES, RACK, VALIDATION_SCENES
+from mixmatrix.tasks.nuscenes.keyframes import Keyframes, is_finite, is_learnable, read_points, sweep_chains
+from mixmatrix.tasks.nuscenes.settings import SweepSettings
+from mixmatrix.tasks.nuscenes.tables import Index, find_tables
+from mixmatrix.tasks.reading.cache import cached, digest, file_digest, file_stamp, with_progress
+from mixmatrix.tasks.reading.sources import Source
+
+
+def describe_nuscenes(source: Source, data: SweepSettings) -> DataInfo:
+    if source.path is None:
+        raise UsageError(f"{source.name} is no folder; nuScenes is not on the Hub, so download it from nuscenes.org")
+    tables = find_tables(source.path)
+    root, index = tables.parent, Index.of(tables)
+    notes: list[str] = []
+    present = _present_samples(root, index, data, notes)
+    rows = {"train": present, "val": present} if data.score_train else _divide(tables, index, present, notes)
+    if data.score_train:
+        notes.append("scored on its training samples, which shows a fit and no skill")
+
+    contents = _survey(root, _files(index, np.unique(sweep_chains(index, present, data.sweeps))), notes)
+    notes += _box_notes(index, rows)
+    arrays = [file_digest(path) for path in sorted(index.folder.iterdir())]
+    return DataInfo(
+        name=source.name if source.sample else f"{root.name}/{tables.name}",
+        fingerprint=digest(arrays, contents, rows["val"].tolist()),
+        splits={split: Keyframes(root, index, part, data.sweeps) for split, part in rows.items()},
+        notes=notes,
+        sample=source.sample,
+    )
+
+
+def balanced(index: Index, rows: np.ndarray) -> np.ndarray:
+    """Class-balanced resampling: an equal number of draws from the samples that hold each class."""
+    holders = [rows[column] for column in (_class_counts(index)[rows] > 0).T if column.any()]
+    share, rng = sum(map(len, holders)) // len(holders), np.random.default_rng(0)
+    return np.concatenate([rng.choice(samples, share) for samples in holders])
+
+
+def _files(index: Index, sweeps: np.ndarray) -> list[str]:
+    return [name.decode() for name in index.sweeps["file"][sweeps]]
+
+
+def _present_samples(root: Path, index: Index, data: SweepSettings, notes: list[str]) -> np.ndarray:
+    everything = np.arange(len(index.samples))
+    chains = sweep_chains(index, everything, data.sweeps)
+    needed = np.unique(chains)
+    absent = needed[[not (root / name).is_file() for name in _files(index, needed)]]
+    if not len(absent):
+        return everything
+    lacks = np.isin(chains, absent)
+    whole = everything[~lacks.any(1)]
+    if not (data.skip_missing and len(whole)):
+        remedy = "data.skip_missing=true to use the rest" if lacks[:, 0].any() else "data.sweeps=1 for key frames alone"
+        raise UsageError(
+            f"{root / _files(index, absent)[0]} is missing ({len(absent)} of {len(needed)} sweeps are); unpack every "
+            "part of the download there" + (f", or --set {remedy}" if not lacks[:, 0].all() else "")
+        )
+    notes.append(f"samples left out for missing files: {len(everything) - len(whole)} of {len(everything)}")
+    return whole
+
+
+def _divide(tables: Path, index: Index, rows: np.ndarray, notes: list[str]) -> dict[str, np.ndarray]:
+    scene = index.samples["scene"][rows]
+    names, official = set(scene.tolist()), VALIDATION_SCENES.get(tables.name, frozenset())
+    if len(names) < 2:
+        raise UsageError(
+            f"{tables} has one scene, so none can be held out; --set data.score_train=true scores its training samples"
+        )
+    held = names & official
+    if not held or held == names:
+        held = set(sorted(names)[::-5])
+        notes.append(f"it lacks an official split, so {len(held)} of its {len(names)} scenes are held out")
+    elif held != official:
+        notes.append(f"val has only {len(held)} of the {len(official)} official scenes")
+    is_held = np.isin(scene, list(held))
+    return {"train": rows[~is_held], "val": rows[is_held]}
+
+
+def _survey(root: Path, names: list[str], notes: list[str]) -> str:
+    """Reads every sweep, once for as long as none changes, and returns a hash of them all."""
+    paths = [root / name for name in names]
+    file = cached("nuscenes-sweeps", file_stamp(paths), functools.partial(_read_through, paths)) / "survey.npy"
+    points, broken, _ = np.load(file).T
+    if (empty := np.flatnonzero(points == 0)).size:
+        notes.append(f"sweeps with no points: {len(empty)}, such as {names[empty[0]]}")
+    if broken.any():
+        notes.append(f"points left out that are not finite: {broken.sum()}, such as in {names[broken.argmax()]}")
+    return file_digest(file)
+
+
+def _read_through(paths: list[Path], folder: Path) -> None:
+    def inspect(path: Path) -> tuple[int, int, int]:
+        points = read_points(path)
+        return len(points), int((~is_finite(points)).sum()), zlib.crc32(points.tobytes())
+
+    with ThreadPoolExecutor() as pool:
+        found = list(with_progress(pool.map(inspect, paths), "checking sweeps", len(paths)))
+    np.save(folder / "survey.npy", np.array(found, np.int64))
+
+
+def _owners(index: Index) -> np.ndarray:
+    """The sample of each annotation."""
+    return np.repeat(np.arange(len(index.samples)), index.samples["stop"] - index.samples["start"])
+
+
+def _class_counts(index: Index) -> np.ndarray:
+    """Of the boxes that can be learned: [samples, classes]."""
+    counts, learnable = np.zeros((len(index.samples), len(CLASSES)), int), is_learnable(index.annotations)
+    np.add.at(counts, (_owners(index)[learnable], index.annotations["label"][learnable]), 1)
+    return counts
+
+
+def _box_notes(index: Index, rows: dict[str, np.ndarray]) -> list[str]:
+    train, val = (index.annotations[np.isin(_owners(index), rows[split])] for split in ("train", "val"))
+    learned = train[is_learnable(train)]
+    scored = val["label"][(val["label"] != RACK) & (val["lidar_points"] + val["radar_points"] > 0)]
+    for split, boxes in (("train", learned), ("val", scored)):
+        if not len(boxes):
+            raise UsageError(f"the {split} split has no box with a point in it")
+    notes = []
+    if unknown := np.isnan(learned["velocity"]).any(1).sum():
+        notes.append(f"training boxes learned without a velocity, which is unknown: {unknown} of {len(learned)}")
+    if absent := len(CLASSES) - len(np.unique(scored)):
+        notes.append(f"{absent} of the {len(CLASSES)} classes are not in val, and count as missed in mAP and NDS")
+    return notes

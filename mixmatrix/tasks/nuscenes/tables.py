@@ -1,0 +1,223 @@
+"""nuScenes' JSON tables, parsed once into three arrays that every cell maps from the cache."""
+
+import functools
+import json
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from mixmatrix.errors import UsageError
+from mixmatrix.tasks.nuscenes.classes import ATTRIBUTES, LABEL_OF_CATEGORY, VALIDATION_SCENES
+from mixmatrix.tasks.reading.cache import cached, file_stamp
+from mixmatrix.tasks.reading.sources import entries
+
+VERSION = 1
+LONGEST_GAP = 1.5  # seconds between two annotations from which a velocity is still taken
+FIELDS = {
+    "attribute": "name",
+    "calibrated_sensor": "sensor_token translation rotation",
+    "category": "name",
+    "ego_pose": "translation rotation",
+    "instance": "category_token",
+    "sample": "timestamp scene_token",
+    "sample_annotation": "sample_token instance_token attribute_tokens translation size rotation num_lidar_pts "
+    "num_radar_pts prev next",
+    "sample_data": "sample_token ego_pose_token calibrated_sensor_token filename timestamp is_key_frame prev",
+    "scene": "name",
+    "sensor": "channel",
+}
+
+Row = dict[str, Any]
+
+
+def find_tables(path: Path) -> Path:
+    """`path` is the data set's root, or the folder of tables in it."""
+    if (path / "sample.json").exists() or path.name in VALIDATION_SCENES:
+        return path
+    folders = [folder for folder in entries(path) if folder.name.startswith("v1.0-")] if path.is_dir() else []
+    labelled = [folder for folder in folders if folder.is_dir() and folder.name != "v1.0-test"]
+    if len(labelled) > 1:
+        names = " and ".join(folder.name for folder in labelled)
+        raise UsageError(f"{path} holds {names}; choose one, as in --data TASK={labelled[0]}")
+    if not labelled:
+        raise UsageError(
+            f"{path} is not nuScenes as it unpacks: it needs v1.0-mini/ or v1.0-trainval/, which hold the annotated "
+            "tables, beside samples/ and sweeps/"
+        )
+    return labelled[0]
+
+
+class Index:
+    """Everything is in the global frame. It pickles as its folder's name."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @classmethod
+    def of(cls, tables: Path) -> "Index":
+        files = [tables / f"{name}.json" for name in FIELDS]
+        if missing := [file for file in files if not file.is_file()]:
+            raise UsageError(f"the table {missing[0]} is missing; unpack the data set's metadata again")
+        return cls(cached("nuscenes-index", (VERSION, file_stamp(files)), functools.partial(_build, tables)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Index, (self.folder,)
+
+    @functools.cached_property
+    def sweeps(self) -> np.ndarray:
+        """file, microseconds, to_global [4, 4], vehicle [3], and previous: a row, or its own at a scene's start."""
+        return self._mapped("sweeps")
+
+    @functools.cached_property
+    def samples(self) -> np.ndarray:
+        """token, scene, sweep (the key frame's row), and start and stop in `annotations`."""
+        return self._mapped("samples")
+
+    @functools.cached_property
+    def annotations(self) -> np.ndarray:
+        """label, attribute, centre, size (l, w, h), rotation (w, x, y, z), heading, velocity and counts of points."""
+        return self._mapped("annotations")
+
+    def _mapped(self, name: str) -> np.ndarray:
+        return np.asarray(np.load(self.folder / f"{name}.npy", mmap_mode="r"))
+
+
+class _Table(dict[str, Row]):
+    """Rows by token. Rows that are not `wanted` are dropped as they are parsed: cameras and radar take gigabytes."""
+
+    def __init__(self, folder: Path, name: str, wanted: Callable[[Row], bool] = lambda row: True) -> None:
+        self.path, fields = folder / f"{name}.json", {"token", *FIELDS[name].split()}
+
+        def keep(row: Row) -> None:
+            if not fields <= row.keys():
+                raise UsageError(f"{self.path} has a record with no {min(fields - row.keys())!r}")
+            if wanted(row):
+                self[row["token"]] = row
+
+        try:
+            json.loads(self.path.read_bytes(), object_hook=keep)
+        except (ValueError, TypeError) as error:
+            raise UsageError(f"{self.path} is damaged or cut short: {error}") from error
+
+    def __missing__(self, token: str) -> Row:
+        raise UsageError(f"{self.path} lacks the record {token!r}, which another record refers to")
+
+    def numbers(self, rows: Sequence[Row], field: str, *shape: int) -> np.ndarray:
+        try:
+            values = np.array([row[field] for row in rows], np.float64).reshape(len(rows), *shape)
+            return np.asarray_chkfinite(values)
+        except (ValueError, TypeError):
+            count = f"{shape[0]} finite numbers" if shape else "a finite number"
+            raise UsageError(f"{self.path} has a {field} that is not {count}") from None
+
+    def rotations(self, rows: Sequence[Row]) -> np.ndarray:
+        """Matrices [n, 3, 3]."""
+        quaternions = self.numbers(rows, "rotation", 4)
+        if not quaternions.any(1).all():
+            raise UsageError(f"{self.path} has a rotation that is all zeros")
+        return Rotation.from_quat(quaternions[:, [1, 2, 3, 0]]).as_matrix()
+
+    def poses(self, rows: Sequence[Row]) -> np.ndarray:
+        poses = np.tile(np.eye(4), (len(rows), 1, 1))
+        poses[:, :3, :3], poses[:, :3, 3] = self.rotations(rows), self.numbers(rows, "translation", 3)
+        return poses
+
+
+def _build(tables: Path, folder: Path) -> None:
+    scenes, samples = _Table(tables, "scene"), _Table(tables, "sample")
+    sweeps, key_frames = _sweeps(tables)
+    if lacking := [token for token in samples if token not in key_frames]:
+        raise UsageError(f"{tables / 'sample_data.json'} has no LIDAR_TOP key frame for the sample {lacking[0]}")
+    annotations, counts = _annotations(tables, samples)
+    listed = columns(
+        token=list(samples),
+        scene=[scenes[sample["scene_token"]]["name"] for sample in samples.values()],
+        sweep=[key_frames[token] for token in samples],
+        start=np.cumsum(counts) - counts,
+        stop=np.cumsum(counts),
+    )
+    for name, array in (("sweeps", sweeps), ("samples", listed), ("annotations", annotations)):
+        np.save(folder / f"{name}.npy", array)
+
+
+def _sweeps(tables: Path) -> tuple[np.ndarray, dict[str, int]]:
+    """The top LiDAR's sweeps, and the row of each sample's key frame."""
+    sensors, mounts = _Table(tables, "sensor"), _Table(tables, "calibrated_sensor")
+    channels = {token: sensors[mount["sensor_token"]]["channel"] for token, mount in mounts.items()}
+    sweeps = _Table(
+        tables, "sample_data", lambda row: channels[mounts[row["calibrated_sensor_token"]]["token"]] == "LIDAR_TOP"
+    )
+    if not sweeps:
+        raise UsageError(f"{sweeps.path} has no record of the sensor LIDAR_TOP")
+    rows = list(sweeps.values())
+    used = {row["ego_pose_token"] for row in rows}
+    poses = _Table(tables, "ego_pose", lambda row: row["token"] in used)
+
+    vehicle = poses.poses([poses[row["ego_pose_token"]] for row in rows])
+    place = {token: number for number, token in enumerate(sweeps)}
+    array = columns(
+        file=[str(row["filename"]).encode() for row in rows],
+        microseconds=sweeps.numbers(rows, "timestamp").astype(np.int64),
+        to_global=vehicle @ mounts.poses([mounts[row["calibrated_sensor_token"]] for row in rows]),
+        vehicle=vehicle[:, :3, 3],
+        previous=[place[sweeps[row["prev"] or row["token"]]["token"]] for row in rows],
+    )
+    return array, {row["sample_token"]: place[row["token"]] for row in rows if row["is_key_frame"]}
+
+
+def _annotations(tables: Path, samples: _Table) -> tuple[np.ndarray, list[int]]:
+    """Those of the ten classes and of bicycle racks, sample by sample, and how many each sample has."""
+    categories, instances, attributes, boxes = (
+        _Table(tables, name) for name in ("category", "instance", "attribute", "sample_annotation")
+    )
+    by_sample = defaultdict(list)
+    for box in boxes.values():
+        category = categories[instances[box["instance_token"]]["category_token"]]["name"]
+        names = [attributes[token]["name"] for token in box["attribute_tokens"] or ()] or [""]
+        if category in LABEL_OF_CATEGORY:
+            if len(names) > 1 or names[0] not in ATTRIBUTES:
+                raise UsageError(f"{boxes.path}: {box['token']} may have one official attribute, and has {names}")
+            box["label"], box["attribute"] = LABEL_OF_CATEGORY[category], ATTRIBUTES.index(names[0])
+            by_sample[samples[box["sample_token"]]["token"]].append(box)
+    rows = [box for token in samples for box in by_sample[token]]
+    if not rows:
+        raise UsageError(f"{boxes.path} has no box of the ten detection classes, so there is nothing to learn or score")
+    sizes = boxes.numbers(rows, "size", 3)
+    if not (sizes > 0).all():
+        raise UsageError(f"{boxes.path}: the size of {rows[sizes.min(1).argmin()]['token']} is not positive")
+    array = columns(
+        label=[box["label"] for box in rows],
+        attribute=[box["attribute"] for box in rows],
+        centre=boxes.numbers(rows, "translation", 3),
+        size=sizes[:, [1, 0, 2]],
+        rotation=boxes.numbers(rows, "rotation", 4),
+        heading=boxes.rotations(rows)[:, :, 0],
+        velocity=_velocities(rows, boxes, samples),
+        lidar_points=boxes.numbers(rows, "num_lidar_pts"),
+        radar_points=boxes.numbers(rows, "num_radar_pts"),
+    )
+    return array, [len(by_sample[token]) for token in samples]
+
+
+def _velocities(rows: Sequence[Row], boxes: _Table, samples: _Table) -> np.ndarray:
+    """From each box's neighbours in time. NaN where it has none, or they are too far apart."""
+    ends = [[boxes[box[link] or box["token"]] for box in rows] for link in ("prev", "next")]
+    start, stop = (boxes.numbers(end, "translation", 3) for end in ends)
+    since, until = (1e-6 * samples.numbers([samples[box["sample_token"]] for box in end], "timestamp") for end in ends)
+    gaps = np.array([bool(box["prev"]) + bool(box["next"]) for box in rows])
+    seconds = until - since
+    return (stop - start) / np.where((seconds > 0) & (seconds <= LONGEST_GAP * gaps), seconds, np.nan)[:, None]
+
+
+def columns(**named: Any) -> np.ndarray:
+    """A structured array."""
+    arrays = {name: np.asarray(values) for name, values in named.items()}
+    fields = [(name, array.dtype, array.shape[1:]) for name, array in arrays.items()]
+    table = np.empty(len(next(iter(arrays.values()))), fields)
+    for name, array in arrays.items():
+        table[name] = array
+    return table

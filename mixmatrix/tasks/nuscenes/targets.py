@@ -1,0 +1,76 @@
+"""What both heads learn: a code for each box, and a map of the boxes' centres."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mixmatrix.tasks.nuscenes.batch import NO_BOX
+from mixmatrix.tasks.nuscenes.classes import CLASSES
+
+CODE_WEIGHTS = (1, 1, 1, 1, 1, 1, 1, 1, 0.2, 0.2)
+PRIOR_LOGIT = -2.19  # a probability of 0.1
+OVERLAP, SMALLEST_RADIUS = 0.1, 2
+
+
+@dataclass(frozen=True)
+class Grid:
+    extent: float  # metres from the centre to each edge
+    side: int  # in cells
+
+    @property
+    def cell(self) -> float:
+        return 2 * self.extent / self.side
+
+    def encode(self, boxes: Tensor) -> Tensor:
+        """[..., 9] to [..., 10]: the centre in cells, the top, the logarithm of the size, sine, cosine and velocity."""
+        xy, z, size, yaw, velocity = boxes.split([2, 1, 3, 1, 2], dim=-1)
+        parts = [(xy + self.extent) / self.cell, z + size[..., 2:] / 2, size.log(), yaw.sin(), yaw.cos(), velocity]
+        return torch.cat(parts, dim=-1)
+
+    def decode(self, codes: Tensor) -> Tensor:
+        xy, top, log_size, sin, cos, velocity = codes.split([2, 1, 3, 1, 1, 2], dim=-1)
+        size = log_size.exp()
+        return torch.cat([xy * self.cell - self.extent, top - size[..., 2:] / 2, size, sin.atan2(cos), velocity], -1)
+
+    def radius(self, boxes: Tensor) -> Tensor:
+        """CornerNet's, in cells, with the slip in its roots that every published recipe has kept."""
+        length, width = (boxes[..., 3:5] / self.cell).unbind(-1)
+        s, area, o = length + width, length * width, OVERLAP
+        first = (s + (s**2 - 4 * area * (1 - o) / (1 + o)).sqrt()) / 2
+        second = s + (s**2 - 4 * (1 - o) * area).sqrt()
+        third = -o * s + ((o * s) ** 2 + 4 * o * (1 - o) * area).sqrt()
+        return first.minimum(second).minimum(third).long().clamp(min=SMALLEST_RADIUS)
+
+    def heat_maps(self, boxes: Tensor, labels: Tensor) -> Tensor:
+        """[B, classes, side, side], with a Gaussian that is 1 at the cell of each box's centre."""
+        maps = boxes.new_zeros(len(boxes), len(CLASSES), self.side, self.side)
+        sample, place = (labels != NO_BOX).nonzero(as_tuple=True)
+        boxes, plane = boxes[sample, place], sample * len(CLASSES) + labels[sample, place]
+        if not len(boxes):
+            return maps
+        radius = self.radius(boxes)[:, None]
+        steps = torch.arange(-int(radius.max()), int(radius.max()) + 1, device=boxes.device)
+        offsets = torch.cartesian_prod(steps, steps)  # [K, 2]
+        cells = self.encode(boxes)[:, None, :2].long().clamp(max=self.side - 1) + offsets  # [n, K, 2]
+        drawn = (offsets.abs().amax(1) <= radius) & ((cells >= 0) & (cells < self.side)).all(2)
+        heat = gaussian(offsets.square().sum(1), radius)
+        flat = (plane[:, None] * self.side + cells[..., 0]) * self.side + cells[..., 1]
+        return maps.flatten().scatter_reduce(0, flat[drawn], heat[drawn], "amax").view_as(maps)
+
+
+def gaussian(squared_distance: Tensor, radius: Tensor) -> Tensor:
+    return (-squared_distance / (2 * ((2 * radius + 1) / 6) ** 2)).exp()
+
+
+def heat_loss(logits: Tensor, heat: Tensor) -> Tensor:
+    """The focal loss of CenterNet, which forgives a miss by how near it is to a peak."""
+    p, is_peak = logits.sigmoid().clamp(1e-4, 1 - 1e-4), heat == 1
+    losses = torch.where(is_peak, -((1 - p) ** 2) * p.log(), -((1 - heat) ** 4) * p**2 * (1 - p).log())
+    return losses.sum() / is_peak.sum().clamp(min=1)
+
+
+def code_errors(codes: Tensor, wanted: Tensor) -> Tensor:
+    """The weighted L1 distance of each code, without the velocity where that is unknown."""
+    weights = codes.new_tensor(CODE_WEIGHTS) * ~wanted.isnan()
+    return ((codes - wanted.nan_to_num(0)).abs() * weights).sum(-1)
