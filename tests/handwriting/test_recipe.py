@@ -7,6 +7,7 @@ import pytest
 import torch
 from PIL import Image
 from pytorch_lightning import Callback, Trainer
+from reference import reference
 from task_helpers import build_task, describe, settings_of
 from torch import nn
 
@@ -201,3 +202,14 @@ def test_every_mixer_trains_with_the_whole_recipe_and_its_checkpoint_gives_its_s
         with torch.no_grad():
             task.evaluate(batch)
     assert task.scores() == pytest.approx({name: run.data.metrics[f"test/{name}"] for name in ("cer", "wer", "loss")})
+
+
+def test_real_iam_lines_can_be_overfitted():
+    overrides = {"model.height": 32, "model.width": 512, "train.batch_size": 7, "train.steps": 300}
+    settings = settings_of("handwriting", "quick", reference("data/iam-sample"), overrides)
+    info = HandwritingData.describe(settings)
+    task, data = build_task("handwriting", settings, info.facts), HandwritingData(settings, info, seed=0)
+    fit(task, data, limit_val_batches=0)
+    with torch.no_grad():
+        task.eval().evaluate(data.collate([data.transform(line, False) for line in info.splits["train"]]))
+    assert task.scores()["cer"] < 0.03
