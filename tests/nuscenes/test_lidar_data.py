@@ -70,6 +70,15 @@ def test_the_official_split_is_used_from_the_root_or_the_tables_folder(mini):
     assert (info.name, info.fingerprint) == ("nuscenes/v1.0-mini", read(mini.root / "v1.0-mini").fingerprint)
 
 
+def test_renamed_folders_and_extra_fields_change_nothing(mini, clean_mini, tmp_path):
+    clean = read(clean_mini).fingerprint
+    mini.update("sample", lambda row: {"data": {"LIDAR_TOP": row["token"]}})
+    root = mini.root.rename(tmp_path / "v1.0-mini")
+    assert read(tmp_path).fingerprint == read(root).fingerprint == clean
+    (root / "v1.0-mini").rename(root / "v1.0-mini-copy")
+    assert read(root).fingerprint == clean
+
+
 def test_other_scenes_are_split_whole_with_a_note(tmp_path):
     write_streets(tmp_path / "own", "v1.0-mini", ["a", "b", "c"])
     info = read(tmp_path / "own")
@@ -145,6 +154,12 @@ def cut(path, by=7):
         (lambda m: cut(m.table("instance")), r"instance\.json is damaged or cut short"),
         (lambda m: m.write("ego_pose", m.read("ego_pose")[1:]), r"ego_pose\.json lacks the record 'scene-0061-0'"),
         (lambda m: m.write("scene", [{"token": "a"}]), r"scene\.json has a record with no 'name'"),
+        (lambda m: m.write("scene", [3]), r"scene\.json has a record with no 'name'"),
+        (lambda m: m.write("scene", {}), r"scene\.json is not a list of records"),
+        (lambda m: m.update("scene", lambda r: {"name": None}), r"scene\.json has a name that is not text"),
+        (lambda m: m.update("sample_data", lambda r: {"prev": [1]}), "has a prev that is not text"),
+        (lambda m: m.update("sample_annotation", lambda r: {"attribute_tokens": 3}), "are not a list"),
+        (lambda m: m.table("sample").unlink(), r"table .*sample\.json is missing"),
         (lambda m: m.write("sample_annotation", []), r"sample_annotation\.json has no box"),
         (lambda m: m.update("sample_annotation", lambda r: {"size": [1, 0, 1]}), "size of .* is not positive"),
         (lambda m: m.update("sample_annotation", lambda r: {"size": [1, 1]}), "size that is not 3 finite numbers"),
@@ -166,7 +181,7 @@ def test_a_damaged_copy_is_refused_by_name(mini, damage, message):
 def test_a_partial_download_can_be_used(mini):
     mini.sweep("scene-0103-1").unlink()
     info = read(mini.root, {"data.skip_missing": True})
-    assert "scene-0103-2" not in tokens(info.splits["val"]) and "missing files: 1 of 12" in info.notes[0]
+    assert "scene-0103-2" not in tokens(info.splits["val"]) and "missing files: 1 of 12, 1 from val" in info.notes[0]
 
 
 def test_balancing_gives_a_rare_class_its_share(mini):

@@ -1,11 +1,13 @@
 """Object pasting: a sample is topped up with objects cut from the training split, where they stood."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from mixmatrix.tasks.cores import usable_cores
 from mixmatrix.tasks.nuscenes.classes import CLASSES
 from mixmatrix.tasks.nuscenes.keyframes import Cloud, Keyframes
 from mixmatrix.tasks.nuscenes.overlap import points_inside, shared_area
@@ -65,14 +67,18 @@ class ObjectBank:
 
 
 def _cut_out(train: Keyframes, folder: Path) -> None:
+    def objects(place: int) -> list[tuple[np.ndarray, int, np.ndarray]]:
+        cloud = train[place]
+        points = torch.from_numpy(cloud.points)
+        inside = [cloud.points[points_inside(points, box).numpy()] for box in torch.from_numpy(cloud.boxes)]
+        return list(zip(cloud.boxes, cloud.labels, inside, strict=True))
+
     boxes, labels, bounds = [], [], [0]
-    with (folder / "points").open("wb") as file:
-        for place in with_progress(range(len(train)), "cutting out objects to paste"):
-            cloud = train[place]
-            for box, label in zip(cloud.boxes, cloud.labels, strict=True):
-                inside = points_inside(torch.from_numpy(cloud.points), torch.from_numpy(box)).numpy()
+    with (folder / "points").open("wb") as file, ThreadPoolExecutor(usable_cores()) as pool:
+        for found in with_progress(pool.map(objects, range(len(train))), "cutting out objects to paste", len(train)):
+            for box, label, inside in found:
                 if len(inside) >= FEWEST_POINTS:
-                    file.write(cloud.points[inside].tobytes())
+                    file.write(inside.tobytes())
                     boxes.append(box)
                     labels.append(label)
                     bounds.append(bounds[-1] + len(inside))

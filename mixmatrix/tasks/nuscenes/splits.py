@@ -10,11 +10,20 @@ import numpy as np
 from mixmatrix.errors import UsageError
 from mixmatrix.tasks.data import DataInfo
 from mixmatrix.tasks.nuscenes.classes import CLASSES, RACK, VALIDATION_SCENES
-from mixmatrix.tasks.nuscenes.keyframes import Keyframes, is_finite, is_learnable, read_points, sweep_chains
+from mixmatrix.tasks.nuscenes.keyframes import (
+    POINT_BYTES,
+    Keyframes,
+    is_finite,
+    is_learnable,
+    read_points,
+    sweep_chains,
+)
 from mixmatrix.tasks.nuscenes.settings import SweepSettings
 from mixmatrix.tasks.nuscenes.tables import Index, find_tables
 from mixmatrix.tasks.reading.cache import cached, digest, file_digest, file_stamp, with_progress
 from mixmatrix.tasks.reading.sources import Source
+
+MINI_SCENES = 10
 
 
 def describe_nuscenes(source: Source, data: SweepSettings) -> DataInfo:
@@ -23,8 +32,11 @@ def describe_nuscenes(source: Source, data: SweepSettings) -> DataInfo:
     tables = find_tables(source.path)
     root, index = tables.parent, Index.of(tables)
     notes: list[str] = []
-    present = _present_samples(root, index, data, notes)
+    present = _present_samples(root, index, data)
     rows = {"train": present, "val": present} if data.score_train else _divide(tables, index, present, notes)
+    if (lost := np.delete(index.samples["scene"], present)).size:
+        from_val = np.isin(lost, [*_official_val(tables, index), *index.samples["scene"][rows["val"]]]).sum()
+        notes.append(f"samples left out for missing files: {len(lost)} of {len(index.samples)}, {from_val} from val")
     if data.score_train:
         notes.append("scored on its training samples, which shows a fit and no skill")
 
@@ -51,7 +63,7 @@ def _files(index: Index, sweeps: np.ndarray) -> list[str]:
     return [name.decode() for name in index.sweeps["file"][sweeps]]
 
 
-def _present_samples(root: Path, index: Index, data: SweepSettings, notes: list[str]) -> np.ndarray:
+def _present_samples(root: Path, index: Index, data: SweepSettings) -> np.ndarray:
     everything = np.arange(len(index.samples))
     chains = sweep_chains(index, everything, data.sweeps)
     needed = np.unique(chains)
@@ -66,13 +78,12 @@ def _present_samples(root: Path, index: Index, data: SweepSettings, notes: list[
             f"{root / _files(index, absent)[0]} is missing ({len(absent)} of {len(needed)} sweeps are); unpack every "
             "part of the download there" + (f", or --set {remedy}" if not lacks[:, 0].all() else "")
         )
-    notes.append(f"samples left out for missing files: {len(everything) - len(whole)} of {len(everything)}")
     return whole
 
 
 def _divide(tables: Path, index: Index, rows: np.ndarray, notes: list[str]) -> dict[str, np.ndarray]:
     scene = index.samples["scene"][rows]
-    names, official = set(scene.tolist()), VALIDATION_SCENES.get(tables.name, frozenset())
+    names, official = set(scene.tolist()), _official_val(tables, index)
     if len(names) < 2:
         raise UsageError(
             f"{tables} has one scene, so none can be held out; --set data.score_train=true scores its training samples"
@@ -85,6 +96,13 @@ def _divide(tables: Path, index: Index, rows: np.ndarray, notes: list[str]) -> d
         notes.append(f"val has only {len(held)} of the {len(official)} official scenes")
     is_held = np.isin(scene, list(held))
     return {"train": rows[~is_held], "val": rows[is_held]}
+
+
+def _official_val(tables: Path, index: Index) -> frozenset[str]:
+    """Mini's scenes are among trainval's and are divided differently, so a renamed folder is told by its size."""
+    scenes = set(index.samples["scene"].tolist())
+    is_mini = len(scenes) <= MINI_SCENES and VALIDATION_SCENES["v1.0-mini"] <= scenes
+    return VALIDATION_SCENES.get(tables.name, VALIDATION_SCENES["v1.0-mini" if is_mini else "v1.0-trainval"])
 
 
 def _survey(root: Path, names: list[str], notes: list[str]) -> str:
@@ -104,6 +122,10 @@ def _read_through(paths: list[Path], folder: Path) -> None:
         points = read_points(path)
         return len(points), int((~is_finite(points)).sum()), zlib.crc32(points.tobytes())
 
+    if cut := [path for path in paths if path.stat().st_size % POINT_BYTES]:  # found before hours of reading
+        raise UsageError(
+            f"{cut[0]} is cut short within a point ({len(cut)} of {len(paths)} sweeps are); unpack the download again"
+        )
     with ThreadPoolExecutor() as pool:
         found = list(with_progress(pool.map(inspect, paths), "checking sweeps", len(paths)))
     np.save(folder / "survey.npy", np.array(found, np.int64))

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from mixmatrix.errors import UsageError
-from mixmatrix.tasks.nuscenes.classes import ATTRIBUTES, LABEL_OF_CATEGORY, VALIDATION_SCENES
+from mixmatrix.tasks.nuscenes.classes import ATTRIBUTES, LABEL_OF_CATEGORY
 from mixmatrix.tasks.reading.cache import cached, file_stamp
 from mixmatrix.tasks.reading.sources import entries
 
@@ -30,25 +30,28 @@ FIELDS = {
     "scene": "name",
     "sensor": "channel",
 }
+TEXT = ("token", "name", "channel", "filename", "prev", "next")  # the endings of the fields that hold it
 
 Row = dict[str, Any]
 
 
 def find_tables(path: Path) -> Path:
     """`path` is the data set's root, or the folder of tables in it."""
-    if (path / "sample.json").exists() or path.name in VALIDATION_SCENES:
+    if (path / "sample.json").exists():
         return path
     folders = [folder for folder in entries(path) if folder.name.startswith("v1.0-")] if path.is_dir() else []
     labelled = [folder for folder in folders if folder.is_dir() and folder.name != "v1.0-test"]
     if len(labelled) > 1:
         names = " and ".join(folder.name for folder in labelled)
         raise UsageError(f"{path} holds {names}; choose one, as in --data TASK={labelled[0]}")
-    if not labelled:
+    if labelled:
+        return find_tables(labelled[0])  # an archive's root is often named like its tables
+    if not path.name.startswith("v1.0-"):
         raise UsageError(
             f"{path} is not nuScenes as it unpacks: it needs v1.0-mini/ or v1.0-trainval/, which hold the annotated "
             "tables, beside samples/ and sweeps/"
         )
-    return labelled[0]
+    return path
 
 
 class Index:
@@ -91,17 +94,27 @@ class _Table(dict[str, Row]):
 
     def __init__(self, folder: Path, name: str, wanted: Callable[[Row], bool] = lambda row: True) -> None:
         self.path, fields = folder / f"{name}.json", {"token", *FIELDS[name].split()}
+        texts = sorted(field for field in fields if field.endswith(TEXT))
 
-        def keep(row: Row) -> None:
+        def take(row: Row) -> Row | None:
+            """What is not taken stays in the document: an object inside a record, or an incomplete record."""
             if not fields <= row.keys():
-                raise UsageError(f"{self.path} has a record with no {min(fields - row.keys())!r}")
+                return row
+            for field in texts:
+                if not isinstance(row[field], str) and (row[field] or field not in ("prev", "next")):
+                    raise UsageError(f"{self.path} has a {field} that is not text: {row[field]!r}")
             if wanted(row):
                 self[row["token"]] = row
+            return None
 
         try:
-            json.loads(self.path.read_bytes(), object_hook=keep)
-        except (ValueError, TypeError) as error:
+            left = json.loads(self.path.read_bytes(), object_hook=take)
+        except (json.JSONDecodeError, UnicodeError) as error:
             raise UsageError(f"{self.path} is damaged or cut short: {error}") from error
+        if not isinstance(left, list):
+            raise UsageError(f"{self.path} is not a list of records")
+        if incomplete := [row if isinstance(row, dict) else {} for row in left if row is not None]:
+            raise UsageError(f"{self.path} has a record with no {min(fields - incomplete[0].keys())!r}")
 
     def __missing__(self, token: str) -> Row:
         raise UsageError(f"{self.path} lacks the record {token!r}, which another record refers to")
@@ -177,7 +190,9 @@ def _annotations(tables: Path, samples: _Table) -> tuple[np.ndarray, list[int]]:
     by_sample = defaultdict(list)
     for box in boxes.values():
         category = categories[instances[box["instance_token"]]["category_token"]]["name"]
-        names = [attributes[token]["name"] for token in box["attribute_tokens"] or ()] or [""]
+        if not isinstance(tokens := box["attribute_tokens"] or [], list):
+            raise UsageError(f"{boxes.path}: the attribute_tokens of {box['token']} are not a list")
+        names = [attributes[str(token)]["name"] for token in tokens] or [""]
         if category in LABEL_OF_CATEGORY:
             if len(names) > 1 or names[0] not in ATTRIBUTES:
                 raise UsageError(f"{boxes.path}: {box['token']} may have one official attribute, and has {names}")
