@@ -39,6 +39,11 @@ def as_a_tool_writes(coco):
         found.update(image_id=str(found["image_id"]), iscrowd=bool(found["iscrowd"]), segmentation=[])
 
 
+def without_sizes(coco):
+    for image in coco["images"]:
+        image.update(width=None, height=None)
+
+
 @pytest.mark.parametrize(
     "layout",
     [
@@ -46,6 +51,7 @@ def as_a_tool_writes(coco):
         {"file": "{}/_annotations.coco.json", "folder": "{}"},
         {"file": "{}.json", "folder": "images"},
         {"edit": as_a_tool_writes},
+        {"edit": without_sizes},
     ],
 )
 def test_other_layouts_are_the_same_data(tmp_path, layout):
@@ -59,6 +65,25 @@ def test_a_single_file_has_a_fifth_held_out(tmp_path):
     info = describe("coco", tmp_path / "annotations/instances_train2017.json")
     ids = {split: {part[index][1].image_id for index in range(len(part))} for split, part in info.splits.items()}
     assert (len(ids["val"]), ids["train"] | ids["val"]) == (1, set(range(10, 16))) and not ids["train"] & ids["val"]
+
+
+def test_too_few_images_to_hold_out(tmp_path):
+    write_coco(tmp_path, edit=lambda coco: coco.update(images=coco["images"][:4], annotations=coco["annotations"][:4]))
+    with pytest.raises(UsageError, match="too few images to hold a fifth out"):
+        describe("coco", tmp_path / "annotations/instances_train2017.json")
+
+
+def test_a_split_of_corrupt_images_is_not_blamed_on_its_annotations(tmp_path):
+    for file in (write_coco(tmp_path) / "val2017").iterdir():
+        file.write_bytes(b"not an image")
+    with pytest.raises(UsageError, match=r"every image of instances_val2017\.json is corrupt"):
+        describe("coco", tmp_path, {"data.skip_corrupt": True})
+
+
+def test_category_names_lose_stray_spaces_and_have_composed_accents(tmp_path):
+    typed = iter([" caf\u00e9  table", "cafe\u0301 table "])  # in train, and in val
+    write_coco(tmp_path, edit=lambda coco: coco["categories"][0].update(name=next(typed)))
+    assert describe("coco", tmp_path).facts["category_names"] == ["caf\u00e9 table", "car", "toothbrush"]
 
 
 def test_greyscale_and_cmyk_files(tmp_path):
@@ -103,6 +128,9 @@ def every_box(box):
         (lambda coco: coco["annotations"][1].update(category_id=2), "is for category 2"),
         (lambda coco: coco["images"][1].update(id=10), "image id 10 twice"),
         (lambda coco: coco["images"][1].update(file_name="gone.jpg"), r"names 1 images that are not in .* gone\.jpg"),
+        (lambda coco: coco["images"][1].update(file_name=r"C:\set\1.jpg"), r"C:/set/1\.jpg, which does not exist"),
+        (lambda coco: coco["images"][1].update(width=10**30), r"images\[1\]\.width should be less than"),
+        (lambda coco: coco["annotations"][1].update(area=-1), r"an object of .*1\.jpg the area -1"),
         (lambda coco: coco["images"][1].update(width=80), "is 40 x 30 pixels, and .* says 80 x 30"),
         (lambda coco: coco["categories"][0].update(name=coco["images"][0]["file_name"]), "same id everywhere"),
     ],

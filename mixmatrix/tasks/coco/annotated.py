@@ -2,6 +2,7 @@
 
 import functools
 import io
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -62,6 +63,8 @@ def describe_annotated(
     splits = {split: _checked(split, listed, skip_corrupt, notes) for split, listed in listings.items()}
     if len(splits) == 1:
         whole = splits["train"]
+        if len(whole) < HOLD_OUT_EVERY:
+            raise UsageError(f"{source.name} has too few images to hold a fifth out; add some, or a val split")
         held_out = np.sort(whole.rows[whole.hashes[whole.rows].argsort()][HOLD_OUT_EVERY - 1 :: HOLD_OUT_EVERY])
         splits = {
             "train": replace(whole, rows=np.setdiff1d(whole.rows, held_out)),
@@ -111,6 +114,8 @@ def _checked(split: str, listed: Listed, skip_corrupt: bool, notes: list[str]) -
         raise UsageError(f"{listed.title} lists no images")
     hashes, stored = listed.images.verify(skip_corrupt), stored_sizes(listed.images)
     readable = hashes != UNREADABLE
+    if not readable.any():
+        raise UsageError(f"every image of {listed.title} is corrupt, such as {listed.images.name(0)}; repair them")
     if len(corrupt := np.flatnonzero(~readable)):
         notes.append(f"corrupt {split} images left out: {len(corrupt)}, such as {listed.images.name(int(corrupt[0]))}")
 
@@ -130,14 +135,17 @@ def _checked(split: str, listed: Listed, skip_corrupt: bool, notes: list[str]) -
     if len(objects) and objects[:, 2:6].max() <= 1:
         raise UsageError(f"the boxes of {listed.title} are all within 0 to 1; they must be in pixels")
     visible = np.minimum(objects[:, 2:4] + objects[:, 4:6], size) - objects[:, 2:4].clip(min=0)
+    if len(negative := np.flatnonzero((objects[:, 6] < 0) & (visible > 0).all(1))):  # the evaluator would ignore it
+        raise UsageError(
+            f"{listed.title} gives an object of {listed.images.name(int(image[negative[0]]))} the area "
+            f"{objects[negative[0], 6]:g}; give its pixels, or leave the area out"
+        )
     if len(empty := np.flatnonzero((visible <= 0).any(1) & readable[image])):
         fate = "left out" if split == "train" else "scored as given"
         example = listed.images.name(int(image[empty[0]]))
         notes.append(f"{split} boxes with no area inside their image, {fate}: {len(empty)}, such as one of {example}")
-    if (
-        len(objects)
-        and (overhang := (objects[:, 2:4] + objects[:, 4:6] > 1.1 * size + 2).any(1)[readable[image]]).mean() > 0.1
-    ):
+    overhang = (objects[:, 2:4] + objects[:, 4:6] > 1.1 * size + 2).any(1)[readable[image]]
+    if len(overhang) and overhang.mean() > 0.1:
         raise UsageError(
             f"{overhang.mean():.0%} of the boxes of {listed.title} reach well outside their image; each must be "
             "[left, top, width, height], and not two corners"
@@ -148,7 +156,8 @@ def _checked(split: str, listed: Listed, skip_corrupt: bool, notes: list[str]) -
 def _merged_categories(listings: Mapping[str, Listed]) -> dict[int, str]:
     merged: dict[int, str] = {}
     for listed in listings.values():
-        for number, name in listed.categories.items():
+        for number, typed in listed.categories.items():
+            name = " ".join(unicodedata.normalize("NFC", typed).split())  # a pretrained model finds its classes by name
             if merged.setdefault(number, name) != name:
                 raise UsageError(
                     f"category {number} is {name!r} in {listed.title} and {merged[number]!r} in another split; "

@@ -18,13 +18,14 @@ from mixmatrix.tasks.reading.sources import SPLIT_WORDS, files_by_split, is_hidd
 
 LAYOUT = "expected annotations/instances_train2017.json with train2017/, and the same for val, or one COCO file"
 Id = Annotated[int | str, Field(union_mode="left_to_right")]  # "7" and 7 are one image
+Side = Annotated[int, Field(ge=0, lt=2**31)]
 
 
 class _Image(BaseModel):
     id: Id
     file_name: str
-    width: int = 0
-    height: int = 0
+    width: Side | None = None
+    height: Side | None = None
 
 
 class _Annotation(BaseModel):
@@ -102,7 +103,7 @@ def _index(file: Path, encoding: str, folder: Path) -> None:
     index = {
         "ids": [image.id for image in images],
         "files": [PureWindowsPath(image.file_name).as_posix() for image in images],
-        "sizes": [(image.width, image.height) for image in images],
+        "sizes": [(image.width or 0, image.height or 0) for image in images],
         "categories": list(categories.items()),
     }
     (folder / "index.json").write_text(json.dumps(index))
@@ -128,9 +129,11 @@ def _image_files(root: Path, file: Path, split: str, names: list[str]) -> ImageF
         if not missing[place]:
             return ImageFiles(place, [place / name for name in names])
     nearest = min(missing, key=lambda place: len(missing[place]))
+    if PureWindowsPath(example := missing[nearest][0]).anchor:
+        raise UsageError(f"{file} names {example}, which does not exist; give each file_name from the images' folder")
     if len(missing[nearest]) == len(names):
         raise UsageError(f"none of the images of {file}, such as {names[0]}, is near it; put them in {root / words[0]}")
     raise UsageError(
-        f"{file} names {len(missing[nearest])} images that are not in {nearest}, such as {missing[nearest][0]}; "
+        f"{file} names {len(missing[nearest])} images that are not in {nearest}, such as {example}; "
         "add them, or remove their entries"
     )
