@@ -160,6 +160,8 @@ def test_faults_are_refused_by_name(write_scene, edit, file, change, message):
         ("label_names.json", b'{"2": "wheat"}', "CROP.npy has the label 5, which is no class of .*label_names.json"),
         ("label_names.json", b'{"2": "wheat", "2": "rye"}', "label_names.json has the key '2' twice"),
         ("label_names.json", b'["wheat"]', "label_names.json should name each label"),
+        ("label_names.json", b'{"2": "wheat", "02": "rye", "5": "corn"}', "should name each label once"),
+        ("label_names.json", b'{"2": {"name": "wheat"}, "5": "corn"}', "should name each label once"),
     ],
 )
 def test_broken_and_stray_files_are_refused_by_name(write_scene, file, contents, message):

@@ -109,6 +109,9 @@ def _cut(areas: list[Area]) -> dict[str, list[Area]]:
 def _names(file: Path, encoding: str) -> dict[int, str]:
     given = read_json(file, encoding)
     try:
-        return {int(label): " ".join(str(name or "").split()) for label, name in given.items()}
+        names = {int(label): " ".join(str(name or "").split()) for label, name in given.items()}
     except (AttributeError, ValueError):
-        raise UsageError(f'{file} should name each label, as in {{"1": "wheat", "2": "corn"}}') from None
+        names = None
+    if names is None or len(names) < len(given) or any(isinstance(name, list | dict) for name in given.values()):
+        raise UsageError(f'{file} should name each label once, as in {{"1": "wheat", "2": "corn"}}')
+    return names
