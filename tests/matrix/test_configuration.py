@@ -1,9 +1,10 @@
 """From files and flags to cells."""
 
+import shutil
 from pathlib import Path
 
 import pytest
-from task_helpers import settings_of
+from task_helpers import describe, settings_of
 
 from mixmatrix import UsageError
 from mixmatrix.cli.flags import matrix_from
@@ -190,3 +191,11 @@ def test_where_the_store_is(tmp_path, monkeypatch):
     with pytest.raises(UsageError, match="no runs in"):
         Store("here").experiment(None)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("task", CORE_TASKS)
+def test_an_archive_is_to_be_unpacked(task, tmp_path):
+    (tmp_path / "notes.txt").write_text("text")
+    archive = shutil.make_archive(tmp_path / "data", "zip", tmp_path, "notes.txt")
+    with pytest.raises(UsageError, match=r"data\.zip is packed; unpack it"):
+        describe(task, archive)

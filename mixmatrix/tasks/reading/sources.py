@@ -21,6 +21,7 @@ SPLIT_WORDS = {
 }
 _HUB_ID = re.compile(r"(?P<owner>\w[\w.-]*)/\w[\w.-]*(:[\w.-]+)?")
 _DATA_SUFFIXES = {".txt", ".jsonl", ".parquet", ".csv", ".tsv", ".bin", ".npy", ".json"}
+_ARCHIVE_SUFFIXES = {".zip", ".tar", ".tgz", ".7z", ".rar"}
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,14 @@ def locate(data: DataSettings, sample_name: str, build_sample: Callable[[], Path
             raise UsageError("this preset has no data of its own; say where yours is with --data TASK=PATH")
         return Source(sample_name, build_sample(), sample=True)
     path = Path(os.path.abspath(os.path.expanduser(data.path)))
+    if path.is_file() and path.suffix.lower() in _ARCHIVE_SUFFIXES:
+        raise UsageError(f"{path} is packed; unpack it, and give what it holds")
     if path.exists():
         return Source(path.name, path)
     hub = _HUB_ID.fullmatch(data.path)
     if hub and not Path(hub["owner"]).exists() and path.suffix not in _DATA_SUFFIXES:
         return Source(data.path, None)
-    raise UsageError(f"{path} does not exist; give a folder, a file, or OWNER/NAME on the Hugging Face Hub")
+    raise UsageError(f"{path} does not exist; give a folder, a file or, if the task reads the Hugging Face Hub, OWNER/NAME")
 
 
 def is_hidden(name: str) -> bool:
