@@ -63,6 +63,11 @@ def test_the_real_frames_truth_survives_encoding_decoding_and_export():
         assert abs(np.dot(ours["rotation"], theirs["rotation"])) == pytest.approx(1, abs=1e-6)
 
 
+def test_classes_seen_only_beyond_their_range_are_noted_as_missed():
+    notes = read(reference("data/nuscenes-one-frame"), ONE_FRAME).notes
+    assert notes[-1].startswith("5 of the 10 classes")  # the frame's other three are too far away
+
+
 def test_the_official_split_is_used_from_the_root_or_the_tables_folder(mini):
     info = read(mini.root)
     assert {token[:10] for token in tokens(info.splits["val"])} == {"scene-0103", "scene-0916"}

@@ -9,7 +9,7 @@ import numpy as np
 
 from mixmatrix.errors import UsageError
 from mixmatrix.tasks.data import DataInfo
-from mixmatrix.tasks.nuscenes.classes import CLASSES, RACK, VALIDATION_SCENES
+from mixmatrix.tasks.nuscenes.classes import CLASSES, RANGES, VALIDATION_SCENES
 from mixmatrix.tasks.nuscenes.keyframes import (
     POINT_BYTES,
     Keyframes,
@@ -144,15 +144,18 @@ def _class_counts(index: Index) -> np.ndarray:
 
 
 def _box_notes(index: Index, rows: dict[str, np.ndarray]) -> list[str]:
-    train, val = (index.annotations[np.isin(_owners(index), rows[split])] for split in ("train", "val"))
-    learned = train[is_learnable(train)]
-    scored = val["label"][(val["label"] != RACK) & (val["lidar_points"] + val["radar_points"] > 0)]
-    for split, boxes in (("train", learned), ("val", scored)):
-        if not len(boxes):
-            raise UsageError(f"the {split} split has no box with a point in it")
+    boxes, owners = index.annotations, _owners(index)
+    vehicle = index.sweeps["vehicle"][index.samples["sweep"][owners]]
+    reach = np.array([*RANGES.values(), 0])[boxes["label"]]  # a rack is never scored
+    near = np.linalg.norm((boxes["centre"] - vehicle)[:, :2], axis=1) < reach
+    learned = boxes[np.isin(owners, rows["train"]) & is_learnable(boxes)]
+    scored = boxes["label"][np.isin(owners, rows["val"]) & near & (boxes["lidar_points"] + boxes["radar_points"] > 0)]
+    for split, usable in (("train", learned), ("val", scored)):
+        if not len(usable):
+            raise UsageError(f"the {split} split has no box with a point in it, within its class's range")
     notes = []
     if unknown := np.isnan(learned["velocity"]).any(1).sum():
         notes.append(f"training boxes learned without a velocity, which is unknown: {unknown} of {len(learned)}")
     if absent := len(CLASSES) - len(np.unique(scored)):
-        notes.append(f"{absent} of the {len(CLASSES)} classes are not in val, and count as missed in mAP and NDS")
+        notes.append(f"{absent} of the {len(CLASSES)} classes have no val box in range, and count as missed")
     return notes
