@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mixmatrix.mixers.depthwise import depthwise_conv2d
 from mixmatrix.mixers.layout import Layout
 from mixmatrix.mixers.tokens import drop_padding, take
 
@@ -42,11 +43,11 @@ class TokenConvolution(nn.Module):
         return (torch.cat([x[:, : layout.prefix], y], dim=1) if layout.prefix else y), past
 
     def _convolve(self, x: Tensor, padding: list[int]) -> Tensor:
-        dim = x.shape[1]
         if len(self.kernel) == 1:  # as an image one row high, which keeps the faster channels-last layout
-            return F.conv2d(x[:, :, None], self.weight[:, :, None], self.bias, 1, [0, *padding], 1, dim)[:, :, 0]
-        convolve = F.conv2d if len(self.kernel) == 2 else F.conv3d
-        return convolve(x, self.weight, self.bias, 1, padding, 1, dim)
+            return depthwise_conv2d(x[:, :, None], self.weight[:, :, None], self.bias, [0, *padding])[:, :, 0]
+        if len(self.kernel) == 2:
+            return depthwise_conv2d(x, self.weight, self.bias, padding)
+        return F.conv3d(x, self.weight, self.bias, padding=padding, groups=len(self.weight))
 
     def _latest(self, tokens: Tensor, layout: Layout) -> Tensor:
         reach = self.kernel[0] - 1
