@@ -18,7 +18,7 @@ presets:
     data: {sample: true}
     model: *tiny
     recipe: {class_weight: 4}
-    train: {steps: 2400, batch_size: 16, lr: 1e-3, clip: 0.1, validations: 3, threads: 1}
+    train: {steps: 2100, batch_size: 16, lr: 1e-3, clip: 0.1, validations: 3, threads: 1}
 
   # Fine-tunes the published DETR with every mixer, attention too, starting afresh in its encoder.
   small:

@@ -13,7 +13,7 @@ presets:
     data: {sample: true}
     model: {image_size: 64, patch: 8, dim: 64, heads: 4, depth: 2, mlp_ratio: 2, init_std: 0.07}
     augment: {policy: mirror}
-    train: {steps: 900, batch_size: 32, lr: 2e-3, threads: 1}
+    train: {steps: 750, batch_size: 32, lr: 2e-3, threads: 1}
 
   small:
     data: {path: zh-plus/tiny-imagenet, workers: 8}

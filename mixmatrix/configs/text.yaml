@@ -12,7 +12,7 @@ presets:
   quick:
     data: {sample: true, eval_bytes: 200000}
     model: {context: 64, dim: 64, heads: 4, depth: 2, mlp_ratio: 2, init_std: 0.07}
-    train: {steps: 1400, batch_size: 16, lr: 6e-3, threads: 1}
+    train: {steps: 1000, batch_size: 16, lr: 6e-3, threads: 1}
 
   small:
     data: {path: "Salesforce/wikitext:wikitext-103-raw-v1", tokenizer: openai-community/gpt2}
