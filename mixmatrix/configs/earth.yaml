@@ -12,7 +12,7 @@ presets:
     data: {sample: true}
     model: {window: 8, patch: 2, dim: 32, heads: 2, depth: 2, spatial_depth: 1, mlp_ratio: 2, init_std: 0.1}
     augment: {policy: overhead}
-    train: {steps: 500, batch_size: 8, lr: 5e-3, threads: 1}
+    train: {steps: 700, batch_size: 8, lr: 5e-3, threads: 1}
 
   # TSViT-S on a tenth of the published schedule, with every pixel scored.
   small:
