@@ -44,7 +44,9 @@ def locate(data: DataSettings, sample_name: str, build_sample: Callable[[], Path
     hub = _HUB_ID.fullmatch(data.path)
     if hub and not Path(hub["owner"]).exists() and path.suffix not in _DATA_SUFFIXES:
         return Source(data.path, None)
-    raise UsageError(f"{path} does not exist; give a folder, a file or, if the task reads the Hugging Face Hub, OWNER/NAME")
+    raise UsageError(
+        f"{path} does not exist; give a folder, a file or, if the task reads the Hugging Face Hub, OWNER/NAME"
+    )
 
 
 def is_hidden(name: str) -> bool:
