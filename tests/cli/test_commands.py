@@ -29,7 +29,10 @@ def test_list_shows_options_and_pairs_beside_a_broken_plugin(command):
     listing = command("list --plugin faulty.py --plugin broken.py")
     assert re.search(r"padre .* degree=2 kernel=11", listing)
     assert re.search(r"text .* bits_per_byte ↓ +smoke quick small paper", listing)
-    assert re.search(r"\n pom +yes +yes", listing) and re.search(r"\n pools +yes +unsupported", listing)
+    header, *rows = (line.split() for line in listing[listing.index("\n pairs ") :].strip().splitlines())
+    pairs = {row[0]: dict(zip(header, row, strict=False)) for row in rows if row}
+    assert [pairs["pom"][task] for task in ("imagenet", "text", "coco")] == ["yes", "yes", "adapted"]
+    assert [pairs["pools"][task] for task in ("imagenet", "text")] == ["yes", "unsupported"]
     assert "text/peeks: in layer 0 it reads the future" in listing
 
 

@@ -1,6 +1,7 @@
 """The language model and its scores, against the released GPT-2 and slow sums."""
 
 import math
+from copy import deepcopy
 
 import pytest
 import torch
@@ -52,7 +53,9 @@ def test_published_parameter_count(ours):
 @torch.no_grad()
 def test_with_gpt2s_weights_the_logits_are_gpt2s(ours, released):
     tokens = AutoTokenizer.from_pretrained(GPT2)([TEXT * 4], return_tensors="pt").input_ids
-    torch.testing.assert_close(ours.model(tokens), released(tokens).logits, atol=1e-3, rtol=1e-5)
+    # In float32, rounding alone moves these logits by more than 1e-3.
+    expected = deepcopy(released).double()(tokens).logits
+    torch.testing.assert_close(deepcopy(ours.model).double()(tokens), expected, atol=1e-9, rtol=0)
 
 
 @torch.no_grad()
