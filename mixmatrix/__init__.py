@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mixmatrix.api import run
-    from mixmatrix.errors import Unsupported, UsageError
+    from mixmatrix.errors import CheckFailed, Unsupported, UsageError
     from mixmatrix.mixers.base import Capabilities, Mixer
     from mixmatrix.mixers.layout import Layout
     from mixmatrix.mixers.site import Site
     from mixmatrix.registry.catalog import list_mixers, register_mixer, register_task
+    from mixmatrix.registry.checks.suite import check_mixer, mixer_checks
     from mixmatrix.registry.pairing import create_mixer
     from mixmatrix.registry.slots import Slot
     from mixmatrix.tasks.base import Task
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Capabilities",
+    "CheckFailed",
     "DataInfo",
     "Layout",
     "Mixer",
@@ -35,8 +37,10 @@ __all__ = [
     "TaskSettings",
     "Unsupported",
     "UsageError",
+    "check_mixer",
     "create_mixer",
     "list_mixers",
+    "mixer_checks",
     "register_mixer",
     "register_task",
     "run",
@@ -44,11 +48,12 @@ __all__ = [
 
 _EXPORTS = {
     "api": ["run"],
-    "errors": ["Unsupported", "UsageError"],
+    "errors": ["CheckFailed", "Unsupported", "UsageError"],
     "mixers.base": ["Capabilities", "Mixer"],
     "mixers.layout": ["Layout"],
     "mixers.site": ["Site"],
     "registry.catalog": ["list_mixers", "register_mixer", "register_task"],
+    "registry.checks.suite": ["check_mixer", "mixer_checks"],
     "registry.pairing": ["create_mixer"],
     "registry.slots": ["Slot"],
     "tasks.base": ["Task"],

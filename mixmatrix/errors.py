@@ -12,6 +12,10 @@ class Unsupported(ValueError):
     """A mixer cannot do what a site or a layout asks of it."""
 
 
+class CheckFailed(AssertionError):
+    """A mixer broke a rule. The message names the rule, a small case and the usual cause."""
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     """Word the refusal of a name, with its near match or else all the choices."""
     choices = sorted(known)

@@ -5,11 +5,21 @@ import math
 import torch
 from torch import nn
 
-from mixmatrix import create_mixer, list_mixers, register_mixer
+from mixmatrix import create_mixer, register_mixer
+from mixmatrix.registry import builtin
 
 DIM, HEADS = 16, 2
 # Short chunks and kernels, so that a dozen tokens cross their boundaries.
-SMALL = {"plga": {"chunk": 4, "residuals": 2}, "padre": {"kernel": 3}}
+SMALL = {
+    "plga": {"chunk": 4, "residuals": 2},
+    "padre": {"kernel": 3},
+    "conv2former": {"kernel": 3},
+    "window": {"window": 6},
+    "pom_hybrid": {"window": 4},
+    "bigbird": {"block_size": 2, "random_blocks": 1},
+    "knn": {"topk": 3},
+    "performer": {"features": 12},
+}
 
 
 class Pooled(nn.Module):
@@ -39,10 +49,16 @@ VARIANTS = {
     "attention-rotary": ("attention", {"rotary": True}),
     "pom-rotary": ("pom", {"rotary": True, "gate_heads": 4, "groups": 2, "out_bias": True, "degree": 3}),
     "padre-3": ("padre", {"degree": 3, "norm": True, "out_proj": True}),
+    "padre-rational": ("padre", {"rational": True}),
+    "plga-constant": ("plga", {"constant": True}),
+    "window-chunks": ("window", {"sliding": False, "rotary": True, "window": 4}),
+    "relu": ("enhanced", {"multiscale": False}),
 }
-BUILT_IN = [*list_mixers(), *VARIANTS]
-CAUSAL = [*BUILT_IN, "recurrent"]
-EVERY = [*CAUSAL, "pooled"]
+BUILT_IN = [*builtin.MIXERS, *VARIANTS]
+READ_AHEAD = {"enhanced", "focused", "sima", "vim", "pooled"}
+PADDED = {"pom2024": 1e-6}  # its authors add 1e-7 to the count under a mask only
+EVERY = [*BUILT_IN, "recurrent", "pooled"]
+CAUSAL = [label for label in EVERY if label not in READ_AHEAD]
 
 
 def register_plain_modules():
@@ -87,6 +103,15 @@ def error(actual, expected):
 
 def assert_same(actual, expected, tolerance=1e-9):
     assert error(actual, expected) < tolerance
+
+
+def assert_is_its_slow_form(mixer, layout, slow_form, length=11, tolerance=1e-9):
+    """Outputs, and gradients with respect to the input and every weight. `slow_form` takes one sample's X and C."""
+    x = (2 * tokens(1, length)).requires_grad_()
+    fast, slow = mixer(x, layout)[0], slow_form(x[0], x[0] if layout.context is None else layout.context[0])
+    assert_same(fast, slow, tolerance)
+    gradients = (torch.autograd.grad(y.sin().sum(), [x, *mixer.parameters()]) for y in (fast, slow))
+    assert_same(*(torch.cat([part.flatten() for part in parts]) for parts in gradients), 100 * tolerance)
 
 
 def assert_differs(actual, other):

@@ -17,15 +17,18 @@ def matrix_from(
     settings: list[str] | None,
     plain: Mapping[str, Any],
 ) -> Matrix:
-    assigned = _assignments("--set", settings, "train.steps=200")
     flags = {
         "mixers": mixers and ",".join(mixers),
         "tasks": tasks and ",".join(tasks),
         "plugins": plugins,
         "data": _assignments("--data", data, "text=corpus.txt"),
-        "set": {key: parse_value(value, f"--set {key}") for key, value in assigned.items()},
+        "set": settings_from(settings, "train.steps=200"),
     }
     return read_matrix(file, {**flags, **plain})
+
+
+def settings_from(given: list[str] | None, example: str) -> dict[str, Any]:
+    return {key: parse_value(value, f"--set {key}") for key, value in _assignments("--set", given, example).items()}
 
 
 def _assignments(flag: str, given: list[str] | None, example: str) -> dict[str, str]:

@@ -8,9 +8,10 @@ import tempfile
 from pathlib import Path
 
 from mixmatrix.cli.output import console, table
-from mixmatrix.errors import UsageError, one_line, unknown
+from mixmatrix.errors import Unsupported, UsageError, one_line, unknown
 from mixmatrix.matrix.cells import Cell, Setup
 from mixmatrix.matrix.contenders import resolve_contenders
+from mixmatrix.matrix.events import Outcome
 from mixmatrix.matrix.progress import say
 from mixmatrix.matrix.spec import Entry
 from mixmatrix.matrix.validation import flattened
@@ -84,19 +85,27 @@ def _list_pairs(mixers: list[str], setups: list[Setup], scratch: Path) -> None:
     for mixer in mixers:
         verdicts = {setup.task.name: _verdict(mixer, setup, scratch) for setup in setups}
         rows.add_row(mixer, *(verdict for verdict, _ in verdicts.values()))
-        notes += [f"{task}/{mixer}: {reason}" for task, (_, reason) in verdicts.items() if reason]
+        for reason in dict.fromkeys(reason for _, reason in verdicts.values() if reason):
+            notes.append(f"{','.join(task for task in verdicts if verdicts[task][1] == reason)}/{mixer}: {reason}")
     console().print(rows)
     for note in notes:
         console().print(note, soft_wrap=True)
 
 
 def _verdict(mixer: str, setup: Setup, scratch: Path) -> tuple[str, str]:
-    from mixmatrix.matrix.preflight import preflight
+    """Only a plugin is also checked against the rules, which the built-in mixers are tested to keep."""
+    from mixmatrix.matrix.preflight import build, marks_of, preflight
 
     try:
         contenders, _ = resolve_contenders([Entry(name=mixer)], {}, scratch)
-        with contextlib.redirect_stdout(io.StringIO()):
-            fit = preflight(Cell(setup, contenders[0], 0), True, lambda event: None)
+        cell = Cell(setup, contenders[0], 0)
+        if MIXERS.get(mixer).built_in:
+            fit = Outcome("finished", marks=tuple(marks_of(build(cell, True)[0])))
+        else:
+            with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+                fit = preflight(cell, True, 1, lambda event: None)
+    except Unsupported as error:
+        return "unsupported", str(error)
     except Exception as error:
         return "failed", one_line(error)
     if fit.status != "finished":

@@ -135,6 +135,37 @@ def new(
 
 
 @app.command()
+def check(
+    name: Annotated[str, typer.Argument(metavar="NAME")],
+    plugins: Plugins = None,
+    settings: Annotated[list[str] | None, _option("OPTION=VALUE", "As in degree=3. Repeatable.", "--set")] = None,
+    dim: Annotated[int, typer.Option(min=1, max=4096, help="The width to test at.")] = 32,
+    heads: Annotated[int, typer.Option(min=1)] = 2,
+    device: Annotated[str, typer.Option(help="Such as cuda.")] = "cpu",
+) -> None:
+    """Test a mixer against what it claims, and say what it was measured to do."""
+    from mixmatrix.cli.check import check_command
+
+    raise typer.Exit(check_command(name, plugins or [], settings, dim, heads, device))
+
+
+@app.command()
+def audit(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="Its id, or its name, as in text/plga/0.")],
+    name: Latest = None,
+    store: StorePlace = None,
+    prompts: Annotated[int, typer.Option(min=1, max=10_000, help="Of varied length, from held-out text.")] = 50,
+    tokens: Annotated[int, typer.Option(min=2, help="Decoded after each; at most half of the context.")] = 48,
+    data: Annotated[str | None, _option("PATH_OR_HUB_ID", "Text for the prompts. By default the run's.")] = None,
+    plugins: Plugins = None,
+) -> None:
+    """Find out whether a trained PLGA language model may decode with its prompt's operator."""
+    from mixmatrix.cli.audit import audit_command
+
+    raise typer.Exit(audit_command(run, name, store, prompts, tokens, data, plugins or []))
+
+
+@app.command()
 def data(
     matrix: MatrixFile = None,
     tasks: Tasks = None,

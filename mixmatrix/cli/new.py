@@ -23,4 +23,5 @@ def new_command(name: str, kind: str) -> None:
     except OSError as error:
         raise UsageError(f"{path} cannot be created: {error.strerror}; choose another name or folder") from error
     compare = f"--mixers attention,{name}" if kind == "mixer" else f"--tasks {name}"
-    print(f"Wrote {path}. Try it with:\n  {command_name()} run --plugin {path} {compare}")
+    check = f"  {command_name()} check {name} --plugin {path}\n" if kind == "mixer" else ""
+    print(f"Wrote {path}. Try it with:\n{check}  {command_name()} run --plugin {path} {compare}")

@@ -7,7 +7,7 @@ presets:
   quick:
     data: {sample: true}
     model: {height: 16, width: 256, stem: [8, 16], dim: 64, heads: 4, depth: 2, mlp_ratio: 2, init_std: 0.07}
-    train: {steps: 800, batch_size: 16, lr: 3e-3, threads: 1}
+    train: {steps: 600, batch_size: 16, lr: 3e-3, threads: 1}
 
   small:
     data: {path: Teklia/IAM-line, workers: 8}

@@ -19,7 +19,7 @@ presets:
       head: pillars
       queries: 40
     augment: {policy: mirror}
-    train: {steps: 800, batch_size: 8, lr: 4e-3, validations: 3, threads: 1}
+    train: {steps: 600, batch_size: 8, lr: 4e-3, validations: 3, threads: 1}
 
   # The published model at half its width, depth and resolution, for nuScenes mini.
   small:

@@ -2,13 +2,21 @@
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mixmatrix.errors import UsageError, one_line
 from mixmatrix.matrix.cells import Cell
-from mixmatrix.registry.bridges import Bridge, PlainModule
+from mixmatrix.matrix.setups import task_class
+from mixmatrix.mixers.base import Mixer
+from mixmatrix.mixers.site import Site
+from mixmatrix.registry.bridges import PlainModule, unbridged
+from mixmatrix.registry.catalog import MIXERS
+from mixmatrix.registry.pairing import pair
 from mixmatrix.registry.slots import slots_of
 from mixmatrix.tasks.base import Task
 
@@ -42,10 +50,33 @@ def save_checkpoint(cell: Cell, task: Task, path: Path) -> None:
     torch.save(checkpoint, path)
 
 
-def unwrapped(mixer: nn.Module) -> nn.Module:
+def load_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        written_as = checkpoint["format"]
+    except Exception as error:
+        raise UsageError(f"{path} is no checkpoint of mixmatrix, or is damaged ({one_line(error)[:200]})") from error
+    if written_as > FORMAT:
+        raise UsageError(f"{path} was written by a later mixmatrix; upgrade this one")
+    return checkpoint
+
+
+def restore(checkpoint: Mapping[str, Any], changed_options: Mapping[str, Mapping[str, Any]]) -> Task:
+    """The trained model, in evaluation mode. `changed_options` are by mixer name, and must leave the weights alone."""
+    cls = task_class(checkpoint["task"])
+    task = cls(cls.Settings.model_validate(checkpoint["settings"]), checkpoint["facts"])
+    task.load_state_dict(checkpoint["weights"])  # while the slots are empty
+    for place, slot in slots_of(task).items():
+        saved = checkpoint["mixers"][place]
+        options = saved["options"] | changed_options.get(saved["name"], {})
+        slot.mixer = pair(MIXERS.get(saved["name"]), options, Site(**saved["site"]), adapt=True, uses=slot.uses)
+        unwrapped(slot.mixer).load_state_dict(saved["weights"])
+    return task.eval()
+
+
+def unwrapped(mixer: Mixer) -> nn.Module:
     """The plugin's own module."""
-    while isinstance(mixer, Bridge):
-        mixer = mixer.inner
+    mixer = unbridged(mixer)
     return mixer.module if isinstance(mixer, PlainModule) else mixer
 
 

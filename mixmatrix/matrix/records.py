@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mixmatrix import __version__
-from mixmatrix.errors import UsageError
+from mixmatrix.errors import UsageError, unknown
 from mixmatrix.matrix.events import Outcome
 from mixmatrix.matrix.store import Store
 from mixmatrix.matrix.validation import flattened
@@ -91,6 +91,27 @@ def read_records(store: Store, experiment_id: str) -> list[Record]:
     return [Record.of(run) for run in runs if f"{TAG}format" in run.data.tags and "task" in run.data.params]
 
 
+def find_record(store: Store, run: str, matrix: str | None) -> Record:
+    """By its id in any matrix, or by its name, `task/label/seed`, in the given or the latest one."""
+    experiment = store.experiment(matrix)
+    named = {f"{r.task}/{r.label}/{r.seed}": r for r in read_records(store, experiment.experiment_id) if r.current}
+    if run in named:
+        return named[run]
+    if not re.fullmatch("[0-9a-f]{32}", run):
+        raise UsageError(f"in the matrix {experiment.name!r}, {unknown('run', run, named)}")
+    for each in store.experiments():
+        if found := [record for record in read_records(store, each.experiment_id) if record.run_id == run]:
+            return found[0]
+    raise UsageError(f"there is no run {run} in {store}")
+
+
+def log_metrics(client: Any, run_id: str, metrics: Mapping[str, float], step: int = 0) -> None:
+    from mlflow.entities import Metric
+
+    now = int(1000 * time.time())
+    client.log_batch(run_id, metrics=[Metric(_metric_name(name), value, now, step) for name, value in metrics.items()])
+
+
 class Run:
     """The MLflow run of a cell that is under way."""
 
@@ -104,11 +125,7 @@ class Run:
 
     def log(self, metrics: Mapping[str, float], step: int = 0) -> None:
         """Values with no curve go to step 0, where the UI draws them as bars and not as lone dots."""
-        from mlflow.entities import Metric
-
-        now = int(1000 * time.time())
-        points = [Metric(_metric_name(name), value, now, step) for name, value in metrics.items()]
-        self.client.log_batch(self.id, metrics=points)
+        log_metrics(self.client, self.id, metrics, step)
 
     def close(self, outcome: Outcome, folder: Path) -> Record:
         """The status is written last, so a run that says finished is whole."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from mixmatrix.errors import UsageError
 from mixmatrix.matrix import history
 from mixmatrix.matrix.cells import Cell
+from mixmatrix.matrix.devices import device_of
 from mixmatrix.matrix.events import Event, Measured, Outcome, Started
 from mixmatrix.matrix.plan import plan
 from mixmatrix.matrix.processes import Handle, Work, run_here, run_in_processes
@@ -68,7 +69,7 @@ class Runner:
 
         pairs = {(cell.setup.task.name, cell.contender.label): cell for cell in self.pending}
         works = [
-            Work(functools.partial(preflight, cell, self.debug), self.scratch / f"preflight-{index}.txt")
+            Work(functools.partial(preflight, cell, self.debug, self.cores), self.scratch / f"preflight-{index}.txt")
             for index, cell in enumerate(pairs.values())
         ]
         keys, fits = list(pairs), {}
@@ -103,6 +104,7 @@ class Runner:
             if log.exists():
                 shutil.copyfile(log, self._folder(cell) / "log.txt")
             self._close(cell, outcome)
+        fit_to_train = self._without_a_straggler(fit_to_train)
 
         def handle(index: int, event: Event) -> None:
             cell = fit_to_train[index]
@@ -121,6 +123,13 @@ class Runner:
             for cell, folder in folders.items()
         ]
         self._execute(works, handle)
+
+    def _without_a_straggler(self, cells: list[Cell]) -> list[Cell]:
+        """The last task starts its costliest cells first, so none ends alone. The first sets the reports' order."""
+        last = [cell for cell in cells if cell.setup is cells[-1].setup and cell.seed == cells[-1].seed]
+        if self.jobs == 1 or len(last) == len(cells):
+            return cells
+        return cells[: -len(last)] + sorted(last, key=lambda cell: -self.fits[cell].outcome.metrics.get("cost/macs", 0))
 
     def _open(self, cell: Cell) -> None:
         self._folder(cell).mkdir()
@@ -152,8 +161,6 @@ def prepared(matrix: Matrix, debug: bool) -> Iterator[Runner]:
 
 def _share_the_machine(cells: Sequence[Cell], jobs: int | None) -> tuple[int, int]:
     """Cells at once, and the cores of each. By default only CPU cells with a set number of threads run together."""
-    from mixmatrix.matrix.training import device_of
-
     cores, best = usable_cores(), device_of(TrainSettings())
     wanted = {(train["device"], train["threads"]) for train in (cell.setup.settings["train"] for cell in cells)}
     for device, _ in wanted:

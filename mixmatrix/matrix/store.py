@@ -82,6 +82,16 @@ class Store:
         search = functools.partial(self.client.search_runs, [experiment_id], order_by=["attributes.start_time ASC"])
         return list(_every_page(search))
 
+    def artifact(self, run_id: str, name: str, scratch: Path) -> Path:
+        """A run's file. A folder store is looked in first, since MLflow's recorded path is wrong once it has moved."""
+        if self.database and (beside := self.database.parent / "artifacts" / run_id / "artifacts" / name).is_file():
+            return beside
+        try:
+            return Path(self.client.download_artifacts(run_id, name, str(scratch)))
+        except Exception as error:
+            cause = without_credentials(one_line(error))
+            raise UsageError(f"the run {run_id} has no {name} that can be read ({cause})") from None
+
     @contextmanager
     def _opening(self) -> Iterator[None]:
         """Locked, because two processes that create one SQLite schema or experiment collide."""

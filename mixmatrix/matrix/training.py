@@ -20,6 +20,7 @@ from pytorch_lightning.utilities.warnings import PossibleUserWarning
 from mixmatrix.errors import one_line
 from mixmatrix.matrix.cells import Cell
 from mixmatrix.matrix.checkpoint import save_checkpoint
+from mixmatrix.matrix.devices import device_of, mixes_precision, using_threads
 from mixmatrix.matrix.events import Emit, Outcome
 from mixmatrix.matrix.monitor import Diverged, Monitor
 from mixmatrix.matrix.preflight import build
@@ -29,17 +30,11 @@ from mixmatrix.tasks.data import TaskData
 from mixmatrix.tasks.settings import TrainSettings
 
 
-def device_of(train: TrainSettings) -> str:
-    """The kind of device that the settings ask for, or else the best one present."""
-    present = torch.accelerator.current_accelerator(check_available=True)
-    return train.device if train.device != "auto" else present.type if present else "cpu"
-
-
 def train(cell: Cell, live: bool, cores: int, folder: Path, emit: Emit) -> Outcome:
     """Leaves the checkpoint and the task's previews in `folder`."""
     started, resident = time.perf_counter(), _peak_resident_bytes()
     threads = cell.setup.settings["train"]["threads"] or cores
-    with _quiet_lightning(), _threads(threads):
+    with _quiet_lightning(), using_threads(threads):
         task, info = build(cell, live)
         settings: TrainSettings = task.settings.train
         device = torch.device(device_of(settings))
@@ -73,7 +68,7 @@ def train(cell: Cell, live: bool, cores: int, folder: Path, emit: Emit) -> Outco
 
 def _trainer(train: TrainSettings, device: torch.device, monitor: Monitor, validates: bool) -> Trainer:
     precision: Literal["32-true", "bf16-mixed", "16-mixed"] = "32-true"
-    if train.precision == "mixed" and device.type == "cuda":
+    if mixes_precision(train):
         precision = "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
     return Trainer(
         accelerator=device.type,
@@ -116,16 +111,6 @@ def _hardware(device: torch.device, threads: int) -> str:
 
 def _peak_resident_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-@contextmanager
-def _threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 @contextmanager

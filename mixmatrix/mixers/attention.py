@@ -8,14 +8,15 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from mixmatrix.errors import UsageError
-from mixmatrix.mixers.base import Capabilities, Mixer, State
+from mixmatrix.mixers.base import Capabilities, State
 from mixmatrix.mixers.layout import PLAIN, Layout
+from mixmatrix.mixers.projections import Projected, merge
 from mixmatrix.mixers.rotary import frequencies, rotate_adjacent
 from mixmatrix.mixers.site import Site
-from mixmatrix.mixers.tokens import drop_padding, positions, readable, real_tokens, sources
+from mixmatrix.mixers.tokens import positions, readable, real_tokens, source_keep
 
 
 class KeyValueCache(NamedTuple):
@@ -23,14 +24,18 @@ class KeyValueCache(NamedTuple):
     values: Tensor  # [B, H, M, d]
     keep: Tensor  # [B, M]
 
+    @property
+    def seen(self) -> Tensor:
+        return self.keep.sum(1)
 
-class Attention(Mixer):
+
+class Attention(Projected):
     """Multi-head softmax attention: the baseline.
 
-    It has no initialisation of its own, and takes that of the published model from the site's hints.
+    It takes its biases, dropout and initialisation from the site's hints, and so from the published model.
 
     Args:
-        rotary: turn queries and keys by their position.
+        rotary: turn queries and keys by their position; a grid is counted row by row.
     """
 
     version = 1
@@ -39,19 +44,14 @@ class Attention(Mixer):
     def __init__(self, site: Site, rotary: bool = False) -> None:
         super().__init__(site)
         self.rotary = rotary
-        self.head_dim = site.dim // site.heads
         if rotary and self.head_dim % 2:
             raise UsageError(f"rotary positions need an even head width, not {site.dim} / {site.heads} heads")
-        self.query = _projection(site.dim, site.bias, site.init_std)
-        self.key = _projection(site.dim, site.bias, site.init_std)
-        self.value = _projection(site.dim, site.bias, site.init_std)
-        self.out = _projection(site.dim, True, site.out_init_std or site.init_std)
 
     def forward(self, x: Tensor, layout: Layout = PLAIN) -> Tensor:
         return self.attend(*self.project(x, layout), x, layout)
 
     def step(self, x: Tensor, state: State = None, layout: Layout = PLAIN) -> tuple[Tensor, State]:
-        return self.attend_cached(*self.project(x, layout, state), x, layout, state)
+        return self.attend_cached(*self.project(x, layout, state and state.seen), x, layout, state)
 
     def inherit_attention(self, weights: Mapping[str, Tensor]) -> None:
         """Start from a trained layer, given as the state dict of a `torch.nn.MultiheadAttention`."""
@@ -61,28 +61,20 @@ class Attention(Mixer):
             )
         self.out.load_state_dict({part: weights[f"out_proj.{part}"] for part in ("weight", "bias")})
 
-    def project(self, x: Tensor, layout: Layout, past: KeyValueCache | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries [B, H, N, d], and keys and values [B, H, M, d]."""
-        context, context_keep = sources(x, layout)
-        context_pos = layout.context_pos if self.site.cross else layout.pos
-        asking = drop_padding(x if layout.pos is None else x + layout.pos, layout.keep)
-        answering = context if context_pos is None else drop_padding(context + context_pos, context_keep)
-
-        q, k, v = (
-            projected.unflatten(-1, (self.site.heads, self.head_dim)).transpose(1, 2)
-            for projected in (self.query(asking), self.key(answering), self.value(context))
-        )
+    def project(self, x: Tensor, layout: Layout, seen: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries [B, H, N, d], and keys and values [B, H, M, d], after the `seen` [B] tokens of earlier steps."""
+        q, k, v = map(self.split, self.qkv(x, layout))
         if self.rotary:
-            seen = None if past is None else past.keep.sum(1)
             theta = frequencies(self.head_dim // 2, x)
             q = rotate_adjacent(q, positions(x, layout.keep, seen)[:, None, :, None] * theta)
-            k = rotate_adjacent(k, positions(context, context_keep, seen)[:, None, :, None] * theta)
+            k = rotate_adjacent(k, positions(k[:, 0], source_keep(layout), seen)[:, None, :, None] * theta)
         return q, k, v
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, x: Tensor, layout: Layout) -> Tensor:
         if self.site.causal is True and layout.keep is None and layout.mask is None:
-            return self._read(q, k, v, None, is_causal=True)
-        return self._read(q, k, v, readable(x, layout, self.site.causal))
+            return self.out(merge(self.read(q, k, v, None, is_causal=True)))
+        allowed = readable(x, layout, self.site.causal)
+        return self.out(merge(self.read(q, k, v, None if allowed is None else allowed[:, None])))
 
     def attend_cached(
         self, q: Tensor, k: Tensor, v: Tensor, x: Tensor, layout: Layout, past: KeyValueCache | None
@@ -99,24 +91,20 @@ class Attention(Mixer):
         cache = KeyValueCache(
             torch.cat([past.keys, k], dim=2), torch.cat([past.values, v], dim=2), torch.cat([past.keep, new.keep], 1)
         )
-        return self._read(q, cache.keys, cache.values, allowed), cache
+        return self.out(merge(self.read(q, cache.keys, cache.values, allowed[:, None]))), cache
 
-    def _read(self, q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None, is_causal: bool = False) -> Tensor:
+    def read(self, q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None, is_causal: bool = False) -> Tensor:
+        """o [B, H, N, d], where `allowed` broadcasts to [B, H, N, M]."""
         dropout = self.site.dropout if self.training else 0.0
         if allowed is None:
-            o = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=is_causal)
-        else:
-            # Kernels disagree on a row with nothing to read, so open it and then discard what it read.
-            empty = ~allowed[:, None].any(-1, keepdim=True)
-            o = F.scaled_dot_product_attention(q, k, v, allowed[:, None] | empty, dropout_p=dropout)
-            o = torch.where(empty, 0, o)
-        return self.out(o.transpose(1, 2).flatten(2))
+            return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=is_causal)
+        # Kernels disagree on a row with nothing to read, so open it and then discard what it read.
+        empty = ~allowed.any(-1, keepdim=True)
+        return torch.where(empty, 0, F.scaled_dot_product_attention(q, k, v, allowed | empty, dropout_p=dropout))
 
 
-def _projection(dim: int, bias: bool, std: float | None) -> nn.Linear:
-    linear = nn.Linear(dim, dim, bias=bias)
-    if std is not None:
-        nn.init.normal_(linear.weight, std=std)
-        if bias:
-            nn.init.zeros_(linear.bias)
-    return linear
+def same_as_attention(site: Site, reach: int, option: str) -> str:
+    """The caveat of a sparse attention that reads `reach` tokens whole, at a site that has no more."""
+    if site.max_len is None or site.max_len > reach:
+        return ""
+    return f"is full attention at this size: with {option} nothing is left out of {site.max_len} tokens"

@@ -1,8 +1,8 @@
 """The contract between a mixer and the model that holds it."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
@@ -27,6 +27,10 @@ class Capabilities:
     pos: bool = False  # honours `layout.pos` and `layout.context_pos`
     mask: bool = False  # honours `layout.mask`
     grid: bool = False  # depends on `layout.grid`; other mixers read a grid row by row
+    linear: bool = False  # its work grows as N or N log N in every mode but `layout.mask`, with no loop over tokens
+    # Rules of `mixmatrix check` that it is known to break, each with the reason. Its runs are marked.
+    exceptions: Mapping[str, str] = field(default_factory=dict, hash=False)
+    caveat: str = ""  # how, at this site, it is not what its name says. Its runs are marked.
 
 
 class Mixer(nn.Module):

@@ -6,58 +6,60 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mixmatrix.errors import UsageError
 from mixmatrix.mixers.depthwise import depthwise_conv2d
 from mixmatrix.mixers.layout import Layout
-from mixmatrix.mixers.tokens import drop_padding, take
+from mixmatrix.mixers.ordered import latest
+from mixmatrix.mixers.tokens import drop_padding
 
 
 class TokenConvolution(nn.Module):
-    """One filter and bias for each channel, over a sequence (a kernel of one axis) or a grid (two or three).
+    """One filter for each channel, over a sequence (a kernel of one axis) or a grid (two or three).
 
     If causal, the last tap of the first axis is the present; other axes stay centred. Prefix tokens pass through
-    unchanged. In a sequence, the real tokens must come before the padding: see `real_first`.
+    unchanged. In a sequence, there must be no gaps between the real tokens: see `Ordered`.
     """
 
-    def __init__(self, dim: int, kernel: tuple[int, ...], causal: bool) -> None:
+    def __init__(self, dim: int, kernel: tuple[int, ...], causal: bool, bias: bool = True) -> None:
         super().__init__()
+        if min(kernel) < 1 or any(size % 2 == 0 for size in kernel[causal:]):
+            raise UsageError(f"a kernel must be positive, and odd where it is centred, not {list(kernel)}")
         self.kernel, self.causal = kernel, causal
         bound = 1 / math.sqrt(math.prod(kernel))
         self.weight = nn.Parameter(torch.empty(dim, 1, *kernel).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(dim).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(dim).uniform_(-bound, bound)) if bias else None
 
-    def forward(self, x: Tensor, layout: Layout, past: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """Return the convolved x [B, N, D] and, if causal, the inputs that the next call needs as its `past`."""
+    def forward(
+        self, x: Tensor, layout: Layout, past: Tensor | None = None, filter_of: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the convolved x [B, N, D] and, if causal, the inputs that the next call needs as its `past`.
+
+        Where channels share filters, `filter_of` [D] says which each uses.
+        """
         # Zeroed here and not once at the input, since every bias on the way makes padding non-zero again.
         tokens = drop_padding(x, layout.keep)[:, layout.prefix :]
         if len(self.kernel) > 1:
             tokens = tokens.unflatten(1, layout.grid)
         padding = [size // 2 for size in self.kernel]
         if self.causal:
+            reach = self.kernel[0] - 1
             if past is None:
-                past = tokens.new_zeros(len(x), self.kernel[0] - 1, *tokens.shape[2:])
+                past = tokens.new_zeros(len(x), reach, *tokens.shape[2:])
             tokens, padding[0] = torch.cat([past, tokens], dim=1), 0
-            past = self._latest(tokens, layout)
+            by_token = layout.keep is not None and len(self.kernel) == 1
+            past = latest(tokens, layout.keep[:, layout.prefix :] if by_token else None, reach)  # type: ignore[index]
         if layout.prefix == x.shape[1]:
             return x, past
-        y = self._convolve(tokens.movedim(-1, 1), padding).movedim(1, -1).flatten(1, -2)
+        y = self._convolve(tokens.movedim(-1, 1), padding, filter_of).movedim(1, -1).flatten(1, -2)
         return (torch.cat([x[:, : layout.prefix], y], dim=1) if layout.prefix else y), past
 
-    def _convolve(self, x: Tensor, padding: list[int]) -> Tensor:
+    def _convolve(self, x: Tensor, padding: list[int], filter_of: Tensor | None) -> Tensor:
+        weight: Tensor = self.weight
+        bias: Tensor | None = self.bias
+        if filter_of is not None:
+            weight, bias = weight[filter_of], None if bias is None else bias[filter_of]
         if len(self.kernel) == 1:  # as an image one row high, which keeps the faster channels-last layout
-            return depthwise_conv2d(x[:, :, None], self.weight[:, :, None], self.bias, [0, *padding])[:, :, 0]
+            return depthwise_conv2d(x[:, :, None], weight[:, :, None], bias, [0, *padding])[:, :, 0]
         if len(self.kernel) == 2:
-            return depthwise_conv2d(x, self.weight, self.bias, padding)
-        return F.conv3d(x, self.weight, self.bias, padding=padding, groups=len(self.weight))
-
-    def _latest(self, tokens: Tensor, layout: Layout) -> Tensor:
-        reach = self.kernel[0] - 1
-        if layout.keep is None or len(self.kernel) > 1:
-            return tokens[:, tokens.shape[1] - reach :].clone()
-        new = layout.keep[:, layout.prefix :].sum(1, keepdim=True)
-        return take(tokens, new + torch.arange(reach, device=tokens.device))
-
-
-def real_first(keep: Tensor, prefix: int) -> Tensor:
-    """The order [B, N] that closes the gaps in a sequence: prefix, real tokens, padding."""
-    is_padding = ~keep & (torch.arange(keep.shape[1], device=keep.device) >= prefix)
-    return is_padding.to(torch.uint8).argsort(dim=1, stable=True)
+            return depthwise_conv2d(x, weight, bias, padding)
+        return F.conv3d(x, weight, bias, padding=padding, groups=len(weight))

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def depthwise_conv2d(x: Tensor, weight: Tensor, bias: Tensor, padding: list[int]) -> Tensor:
+def depthwise_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, padding: list[int]) -> Tensor:
     """`F.conv2d` of x [B, C, H, W] with a filter for each channel, weight [C, 1, h, w]."""
     learning = torch.is_grad_enabled() and weight.requires_grad
     if learning and x.is_cpu and x.dtype == torch.float32 and len(x) and not torch.is_autocast_enabled("cpu"):
@@ -21,7 +21,7 @@ class _FoldedGradient(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(x: Tensor, weight: Tensor, bias: Tensor, rows: int, columns: int) -> Tensor:
+    def forward(x: Tensor, weight: Tensor, bias: Tensor | None, rows: int, columns: int) -> Tensor:
         return F.conv2d(x, weight, bias, padding=(rows, columns), groups=len(weight))
 
     @staticmethod
@@ -38,4 +38,5 @@ class _FoldedGradient(torch.autograd.Function):
         # Every sample's channels side by side, channels last, each filtered with its own dy.
         folded = x.permute(2, 3, 0, 1).reshape(1, H, W, B * C).movedim(-1, 1)
         dw = F.conv2d(folded, dy.flatten(0, 1)[:, None], padding=ctx.padding, groups=B * C)  # [1, B C, h, w]
-        return dx, dw.reshape(B, *weight.shape).sum(0), dy.sum((0, 2, 3)), None, None
+        db = dy.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
+        return dx, dw.reshape(B, *weight.shape).sum(0), db, None, None

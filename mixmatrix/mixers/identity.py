@@ -13,7 +13,9 @@ class Identity(Mixer):
 
     version = 1
     # It reads no other token and has no queries or keys, so it satisfies every restriction as it stands.
-    capabilities = Capabilities(causal=True, block_causal=True, cross=True, padding=True, pos=True, mask=True)
+    capabilities = Capabilities(
+        causal=True, block_causal=True, cross=True, padding=True, pos=True, mask=True, linear=True
+    )
 
     def forward(self, x: Tensor, layout: Layout = PLAIN) -> Tensor:
         return drop_padding(x, layout.keep)

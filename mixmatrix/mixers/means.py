@@ -1,13 +1,20 @@
-"""Means over the tokens that each query may read, in time linear in their number unless a mask is given."""
+"""Sums and means over the tokens that each query may read, in time linear in their number unless a mask is given."""
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from mixmatrix.mixers.layout import Layout
 from mixmatrix.mixers.site import Causality
-from mixmatrix.mixers.tokens import drop_padding, last_readable, readable, real_tokens, take
+from mixmatrix.mixers.tokens import (
+    drop_padding,
+    full_precision,
+    last_readable,
+    readable,
+    real_tokens,
+    source_keep,
+    take,
+)
 
 
 class RunningSum(NamedTuple):
@@ -15,29 +22,36 @@ class RunningSum(NamedTuple):
     seen: Tensor  # [B], real tokens so far
 
 
-def token_mean(f: Tensor, x: Tensor, layout: Layout, causal: Causality) -> Tensor:
-    """For each query in `x`, the mean of features f [B, M, F]: [B, N or 1, F], and zero with nothing to read."""
-    keep = layout.keep if layout.context is None else layout.context_keep
+class Sums(NamedTuple):
+    total: Tensor  # [B, N or 1, F]
+    count: Tensor  # type: ignore[assignment]  # [B or 1, N or 1, 1], of the tokens in each total
+    state: RunningSum | None = None
+
+    @property
+    def mean(self) -> Tensor:
+        """Zero with nothing to read."""
+        return self.total / self.count.clamp(min=1)
+
+
+def token_sums(f: Tensor, x: Tensor, layout: Layout, causal: Causality, past: RunningSum | None = None) -> Sums:
+    """For each query in `x`, the sum of the features f [B, M, F] that it may read, continued from `past`."""
     if layout.mask is not None:
         weights = readable(x, layout, causal)
         assert weights is not None
-        with torch.autocast(f.device.type, enabled=False):
-            return weights.to(f.dtype) @ f / weights.sum(2, keepdim=True).clamp(min=1)
-    if causal:
-        return running_mean(f, layout, causal, None)[0]
-    if keep is None:
-        return f.mean(1, keepdim=True)
-    return drop_padding(f, keep).sum(1, keepdim=True) / keep.sum(1).clamp(min=1)[:, None, None]
+        with full_precision(f):
+            return Sums(weights.to(f.dtype) @ f, weights.sum(2, keepdim=True))
 
+    keep = source_keep(layout)
+    f, real = drop_padding(f, keep), real_tokens(f, keep)[..., None]
+    if not causal:
+        return Sums(f.sum(1, keepdim=True), real.sum(1, keepdim=True))
 
-def running_mean(f: Tensor, layout: Layout, causal: Causality, past: RunningSum | None) -> tuple[Tensor, RunningSum]:
-    """The causal or block-causal mean [B, N, F] as a ratio of prefix sums, continued from `past`."""
-    total = drop_padding(f, layout.keep).cumsum(1)
-    count = real_tokens(f, layout.keep).cumsum(1)
+    total, count = f.cumsum(1), real.cumsum(1)
     if past is not None:
-        total, count = total + past.total[:, None], count + past.seen[:, None]
-    mean = total / count.clamp(min=1)[..., None]
-    if causal == "block":
-        mean = take(mean, last_readable(f, layout, causal))
+        total, count = total + past.total[:, None], count + past.seen[:, None, None]
     # Copies: a view would keep all N prefix sums alive in the state.
-    return mean, RunningSum(total[:, -1].clone(), count[:, -1].clone())
+    state = RunningSum(total[:, -1].clone(), count[:, -1, 0].clone())
+    if causal == "block":
+        end = last_readable(x, layout, causal)
+        total, count = take(total, end), take(count, end)
+    return Sums(total, count, state)

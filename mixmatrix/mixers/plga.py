@@ -1,27 +1,23 @@
 """PLGA, Power Law Graph Attention (Gokden, arXiv 2608.10288).
 
-    Gram = sum_t q_t q_t^T                                     for each head, over rotated queries
-    G_LM = power-law operator(Gram)                            see power_law.py
-    o_t  = sum_j softmax_j(q_t^T G_LM k_j / sqrt(d)) v_j
-
-The authors sum the Gram over the whole input even under a causal mask, so every token reads the future and the
-padding. Here padding is left out, and the causal forms are ours: a query's Gram ends with the first token of its
-chunk or, at a block-causal site, with the last token of its block.
+Gram = sum_t q_t q_t^T                                     for each head, over rotated queries
+G_LM = power-law operator(Gram)                            see power_law.py
+o_t  = sum_j softmax_j(q_t^T G_LM k_j / sqrt(d)) v_j
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mixmatrix.errors import UsageError
-from mixmatrix.mixers.attention import Attention, KeyValueCache
+from mixmatrix.mixers.attention import Attention
 from mixmatrix.mixers.base import State
 from mixmatrix.mixers.layout import PLAIN, Layout
-from mixmatrix.mixers.power_law import PowerLawOperator, dag_loss, xavier
+from mixmatrix.mixers.power_law import Deduced, PowerLawOperator, dag_loss, xavier
 from mixmatrix.mixers.site import Site
-from mixmatrix.mixers.tokens import drop_padding, positions, real_tokens, take, wide
+from mixmatrix.mixers.tokens import drop_padding, full_precision, positions, real_tokens, take, wide
 
 
 class Grams(NamedTuple):
@@ -31,7 +27,12 @@ class Grams(NamedTuple):
 
 
 class PLGA(Attention):
-    """Attention with a learned, input-dependent bilinear form between queries and keys. Quadratic in length.
+    """Attention with a bilinear form G_LM between queries and keys, which a small network derives from the queries.
+
+    The authors sum the Gram over the whole input even under a causal mask, so their causal pass reads the future and
+    the padding. Ours leaves padding out, and ends a query's Gram with the first token of its chunk or, at a
+    block-causal site, with the last of its block. So our language-model scores are not theirs, and in a sequence no
+    longer than `chunk` G_LM depends on the first token alone. `leaky=true` with `cache=g` is their form.
 
     Args:
         chunk: at a causal site, the tokens that share one G_LM; 1 gives each its exact prefix, at great cost.
@@ -41,6 +42,9 @@ class PLGA(Attention):
         rotary: turn queries and keys by their position.
         dag_weight: of the DAG regulariser on each of A_LM, A_P and G_LM; the authors' sample script has 0.05.
         mask_scores_only: accept `Layout.mask`, although it hides tokens from the scores and not from the Gram.
+        leaky: sum the Gram over all tokens at a causal site too; the loss is then no true likelihood.
+        cache: in a stream, `exact` goes on updating the Gram, `kv` keeps the prompt's A, and `g` its G_LM.
+        constant: remove the metric learner, and learn G_LM itself, starting from the identity.
     """
 
     version = 1
@@ -55,34 +59,64 @@ class PLGA(Attention):
         rotary: bool = True,
         dag_weight: float = 0.0,
         mask_scores_only: bool = False,
+        leaky: bool = False,
+        cache: Literal["exact", "kv", "g"] = "exact",
+        constant: bool = False,
     ) -> None:
         super().__init__(site, rotary)
         hidden = 8 * self.head_dim // 3 if hidden is None else hidden
         if min(chunk, units, hidden) < 1 or min(residuals, dag_weight) < 0:
             raise UsageError("chunk, units and hidden must be at least 1, and residuals and dag_weight at least 0")
-        self.chunk, self.dag_weight = chunk, dag_weight
-        self.capabilities = replace(self.capabilities, mask=mask_scores_only)
-        self.operator = PowerLawOperator(site.heads, self.head_dim, residuals, units, hidden)
+        self.chunk, self.dag_weight, self.leaky, self.cache, self.constant = chunk, dag_weight, leaky, cache, constant
+        if constant:
+            self.G_LM = nn.Parameter(torch.eye(self.head_dim).repeat(site.heads, 1, 1))
+        else:
+            self.operator = PowerLawOperator(site.heads, self.head_dim, residuals, units, hidden)
         for projection in (self.query, self.key, self.value, self.out):
             xavier(projection)
 
+        exceptions = {"mask": "its Gram sums over masked tokens too"} if mask_scores_only else {}
+        if site.causal and cache != "exact":
+            exceptions["streaming"] = "it decodes with the prompt's G_LM"
+        if site.causal and leaky:
+            rules = ("future" if site.causal is True else "blocks", "streaming")
+            exceptions |= dict.fromkeys(rules, "its Gram sums over later tokens too, as published")
+        self.capabilities = replace(
+            self.capabilities, mask=mask_scores_only or constant, exceptions={} if constant else exceptions
+        )
+
     def forward(self, x: Tensor, layout: Layout = PLAIN) -> Tensor:
         q, k, v = self.project(x, layout)
-        return self.attend(self.deform(q, x, layout, None)[0], k, v, x, layout)
+        q = self.deform_constantly(q) if self.constant else self.deform(q, x, layout, None)[0]
+        return self.attend(q, k, v, x, layout)
 
     def step(self, x: Tensor, state: State = None, layout: Layout = PLAIN) -> tuple[Tensor, State]:
-        cache: KeyValueCache | None
-        cache, grams = state or (None, None)
-        q, k, v = self.project(x, layout, cache)
-        q, grams = self.deform(q, x, layout, grams)
-        y, cache = self.attend_cached(q, k, v, x, layout, cache)
-        return y, (cache, grams)
+        kept: State  # the Grams, or the prompt's A or G_LM
+        keys_and_values, kept = state or (None, ())
+        q, k, v = self.project(x, layout, keys_and_values and keys_and_values.seen)
+        if self.constant:
+            q = self.deform_constantly(q)
+        elif self.cache == "exact":
+            q, kept, _ = self.deform(q, x, layout, kept or None)
+        elif state is None:
+            q, _, latest = self.deform(q, x, layout, None)
+            kept = latest.A if self.cache == "kv" else latest.G_LM
+        else:
+            with full_precision(q):
+                q = (wide(q) @ (self.operator.deduce(kept).G_LM if self.cache == "kv" else kept)).to(q.dtype)
+        y, keys_and_values = self.attend_cached(q, k, v, x, layout, keys_and_values)
+        return y, (keys_and_values, kept)
 
-    def deform(self, q: Tensor, x: Tensor, layout: Layout, past: Grams | None) -> tuple[Tensor, Grams]:
-        """q_t^T G_LM for queries [B, H, N, d]. Without causality all tokens form one chunk."""
+    def deform_constantly(self, q: Tensor) -> Tensor:
+        if self.dag_weight and self.collector is not None:
+            self.collector.add_loss("dag", self.dag_weight * dag_loss(wide(self.G_LM)).mean())
+        return q @ self.G_LM
+
+    def deform(self, q: Tensor, x: Tensor, layout: Layout, past: Grams | None) -> tuple[Tensor, Grams, Deduced]:
+        """q_t^T G_LM for queries [B, H, N, d], and what the last token used. If not causal, all form one chunk."""
         B, H, N, d = q.shape
-        causal = self.site.causal is True
-        size = self.chunk if causal else layout.block or N
+        causal = self.site.causal is True and not self.leaky
+        size = self.chunk if causal else N if self.leaky else layout.block or N
         new = real_tokens(x, layout.keep).sum(1)
 
         # Lay the real queries out chunk by chunk, [B, chunks, H, size, d], leaving free the places of earlier steps.
@@ -94,7 +128,7 @@ class PLGA(Attention):
         laid_out = rows.new_zeros(B, chunks * size, H * d).scatter_add(1, place[..., None].expand_as(rows), rows)
         laid_out = laid_out.view(B, chunks, size, H, d).transpose(2, 3)
 
-        with torch.autocast(q.device.type, enabled=False):
+        with full_precision(q):
             own = laid_out.mT @ laid_out  # [B, chunks, H, d, d]
             start = torch.zeros_like(own[:, 0]) if past is None else past.running
             sums = torch.cat([start[:, None], own], dim=1).cumsum(1)
@@ -110,9 +144,10 @@ class PLGA(Attention):
             in_use = size * torch.arange(chunks, device=q.device) < (first + new)[:, None]
             dag = dag_loss(torch.cat([deduced.A_LM[in_use], deduced.A_P[in_use], deduced.G_LM[in_use]]))
             self.collector.add_loss("dag", self.dag_weight * dag.sum() / (H * in_use.sum().clamp(min=1)))
-        last = (first + new - 1).clamp(min=0) // size  # the last chunk that holds a real token
-        state = Grams(sums[:, -1].clone(), gram[torch.arange(B), last], new if past is None else past.seen + new)
-        return take(deformed, place).view(B, N, H, d).transpose(1, 2).to(q.dtype), state
+        last = torch.arange(B), (first + new - 1).clamp(min=0) // size  # the last chunk that holds a real token
+        state = Grams(sums[:, -1].clone(), gram[last], new if past is None else past.seen + new)
+        q = take(deformed, place).view(B, N, H, d).transpose(1, 2).to(q.dtype)
+        return q, state, Deduced(*(part[last] for part in deduced))
 
     def no_weight_decay(self) -> set[str]:
-        return {"operator.b_A", "operator.b_a"}  # biases, although matrices
+        return {"G_LM"} if self.constant else {"operator.b_A", "operator.b_a"}  # gains and biases, although matrices

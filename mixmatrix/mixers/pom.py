@@ -1,12 +1,9 @@
 """PoM, the Polynomial Mixer (Picard et al., arXiv 2604.06129), as in the authors' released code.
 
-    u   = clamp(leaky_relu(L_h(C)), -0.1, 6)
-    f   = sum_p alpha_p * u^p                     p = 1 .. degree
-    H_t = mean of f_j                             over the tokens j that t may read
-    Y_t = L_o(hardsigmoid(L_s(X_t)) * H_t)
-
-Two departures: the causal forms use prefix sums where the authors build an N x N mask, and the stream counts tokens
-where theirs counts calls.
+u   = clamp(leaky_relu(L_h(C)), -0.1, 6)
+f   = sum_p alpha_p * u^p                     p = 1 .. degree
+H_t = mean of f_j                             over the tokens j that t may read
+Y_t = L_o(hardsigmoid(L_s(X_t)) * H_t)
 """
 
 from dataclasses import replace
@@ -17,15 +14,20 @@ from torch import Tensor, nn
 
 from mixmatrix.errors import UsageError
 from mixmatrix.mixers.base import Capabilities, Mixer, State
+from mixmatrix.mixers.grouped import grouped_linear
 from mixmatrix.mixers.layout import PLAIN, Layout
-from mixmatrix.mixers.means import running_mean, token_mean
+from mixmatrix.mixers.means import token_sums
 from mixmatrix.mixers.rotary import frequencies, rotate_halves
 from mixmatrix.mixers.site import Site
 from mixmatrix.mixers.tokens import drop_padding, positions, real_tokens, sources, wide
 
 
 class PoM(Mixer):
-    """Polynomial Mixer: averages polynomial features into one state, which each token gates. Linear in length.
+    """Polynomial Mixer: averages polynomial features into one state, which each token gates.
+
+    A token cannot choose whom to read. It starts almost silent, with coefficients of ±0.001. The first four defaults
+    are ours, since the authors' class has none. Our causal forms use prefix sums where their PyTorch path builds an
+    N x N mask, and our stream counts tokens where theirs counts calls.
 
     Args:
         degree: of the polynomial.
@@ -37,7 +39,7 @@ class PoM(Mixer):
     """
 
     version = 1
-    capabilities = Capabilities(causal=True, block_causal=True, cross=True, padding=True, mask=True)
+    capabilities = Capabilities(causal=True, block_causal=True, cross=True, padding=True, mask=True, linear=True)
 
     def __init__(
         self,
@@ -63,11 +65,7 @@ class PoM(Mixer):
         if rotary and gates % (2 * self.rotary_axes):
             raise UsageError(f"rotary needs a number of gates that {2 * self.rotary_axes} divides, not {gates}")
 
-        self.feature = (
-            nn.Linear(site.dim, self.width, bias=False)
-            if groups == 1
-            else (GroupedLinear(site.dim, self.width, groups, bias=out_bias))
-        )
+        self.feature = grouped_linear(site.dim, self.width, groups, bias=out_bias and groups > 1)
         self.alpha = nn.Parameter(torch.randn(self.width, degree).clamp(-0.001, 0.001))
         self.select = nn.Linear(site.dim, gates)
         self.out = nn.Linear(self.width, site.dim, bias=out_bias)
@@ -76,12 +74,12 @@ class PoM(Mixer):
 
     def forward(self, x: Tensor, layout: Layout = PLAIN) -> Tensor:
         f = self.features(x, layout)
-        return self.read(token_mean(f, x, layout, self.site.causal), x, layout)
+        return self.read(token_sums(f, x, layout, self.site.causal).mean, x, layout)
 
     def step(self, x: Tensor, state: State = None, layout: Layout = PLAIN) -> tuple[Tensor, State]:
         seen = None if state is None else state.seen
-        mean, state = running_mean(self.features(x, layout, seen), layout, self.site.causal, state)
-        return self.read(mean, x, layout, seen), state
+        sums = token_sums(self.features(x, layout, seen), x, layout, self.site.causal, state)
+        return self.read(sums.mean, x, layout, seen), sums.state
 
     def features(self, x: Tensor, layout: Layout, seen: Tensor | None = None) -> Tensor:
         """f [B, M, F], in float32 or wider."""
@@ -112,16 +110,6 @@ class PoM(Mixer):
 
     def no_weight_decay(self) -> set[str]:
         return {"alpha"}  # per-channel gains
-
-
-class GroupedLinear(nn.Conv1d):
-    """A linear layer on [B, N, D] whose output slice i reads only input slice i."""
-
-    def __init__(self, dim: int, width: int, groups: int, bias: bool) -> None:
-        super().__init__(dim, width, kernel_size=1, groups=groups, bias=bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.mT).mT
 
 
 def _rows_and_columns(x: Tensor, layout: Layout) -> list[Tensor]:

@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mixmatrix.mixers.tokens import wide_linear
+
 
 class Deduced(NamedTuple):
     """What the paper calls the deductive outputs, each [..., H, d, d]."""
@@ -43,6 +45,9 @@ class PowerLawOperator(nn.Module):
         A = _norm(self.norms[0], gram)
         for r, units in enumerate(self.residuals, start=1):
             A = _norm(self.norms[r], A + units(A))
+        return self.deduce(A)
+
+    def deduce(self, A: Tensor) -> Deduced:
         scores = self.W_A.to(A.dtype) @ A + self.b_A
         A_LM = scores * F.silu(scores) + 1e-9
         A_P = A_LM**self.P
@@ -57,7 +62,7 @@ class GatedUnit(nn.Module):
         self.down = xavier(nn.Linear(hidden, d))
 
     def forward(self, rows: Tensor) -> Tensor:
-        return _linear(self.down, F.silu(_linear(self.gate, rows)) * _linear(self.up, rows))
+        return wide_linear(self.down, F.silu(wide_linear(self.gate, rows)) * wide_linear(self.up, rows))
 
 
 def dag_loss(T: Tensor) -> Tensor:
@@ -71,10 +76,6 @@ def xavier(linear: nn.Linear) -> nn.Linear:
     if linear.bias is not None:
         nn.init.zeros_(linear.bias)
     return linear
-
-
-def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    return F.linear(x, layer.weight.to(x.dtype), layer.bias.to(x.dtype))
 
 
 def _norm(layer: nn.Module, x: Tensor) -> Tensor:

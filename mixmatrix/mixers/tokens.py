@@ -1,15 +1,29 @@
 """Bookkeeping that mixers share: padding, positions, and who may read whom."""
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from mixmatrix.mixers.layout import Layout
 from mixmatrix.mixers.site import Causality
+
+NEVER = -1e30  # the logarithm of a weight of zero; -inf would give NaN where all weights are
 
 
 def wide(x: Tensor) -> Tensor:
     """`x` in float32 or wider. Sums over tokens and long products do not fit in half precision."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def full_precision(x: Tensor) -> torch.autocast:
+    """A context in which autocast leaves wide tensors wide."""
+    return torch.autocast(x.device.type, enabled=False)
+
+
+def wide_linear(layer: nn.Module, x: Tensor) -> Tensor:
+    """A linear layer in the type of `x`, whatever that of its weights."""
+    assert isinstance(layer, nn.Linear)
+    return F.linear(x, layer.weight.to(x.dtype), None if layer.bias is None else layer.bias.to(x.dtype))
 
 
 def drop_padding(x: Tensor, keep: Tensor | None) -> Tensor:
@@ -28,10 +42,15 @@ def positions(x: Tensor, keep: Tensor | None, seen: Tensor | None = None) -> Ten
     return here if seen is None else here + seen[:, None]
 
 
+def source_keep(layout: Layout) -> Tensor | None:
+    """The `keep` of the tokens that are read."""
+    return layout.keep if layout.context is None else layout.context_keep
+
+
 def sources(x: Tensor, layout: Layout) -> tuple[Tensor, Tensor | None]:
     """The tokens that are read, with their padding zeroed, and their `keep`: the context if any, else `x`."""
-    tokens, keep = (x, layout.keep) if layout.context is None else (layout.context, layout.context_keep)
-    return drop_padding(tokens, keep), keep
+    keep = source_keep(layout)
+    return drop_padding(x if layout.context is None else layout.context, keep), keep
 
 
 def last_readable(x: Tensor, layout: Layout, causal: Causality) -> Tensor:
@@ -44,8 +63,7 @@ def last_readable(x: Tensor, layout: Layout, causal: Causality) -> Tensor:
 
 def readable(x: Tensor, layout: Layout, causal: Causality) -> Tensor | None:
     """Padding, mask and causality as one bool [B or 1, N or 1, M], or None if every token reads all."""
-    keep = layout.keep if layout.context is None else layout.context_keep
-    allowed = layout.mask
+    keep, allowed = source_keep(layout), layout.mask
     if keep is not None:
         allowed = keep[:, None] if allowed is None else allowed & keep[:, None]
     if causal:
@@ -57,3 +75,10 @@ def readable(x: Tensor, layout: Layout, causal: Causality) -> Tensor | None:
 def take(x: Tensor, index: Tensor) -> Tensor:
     """The tokens of x [B, N, D] at index [B or 1, M]."""
     return x.gather(1, index[..., None].expand(x.shape[0], -1, x.shape[2]))
+
+
+def in_chunks(heads: Tensor, size: int, fill: float = 0) -> Tensor:
+    """[B, H, N, d] -> [B, H, chunks, size, d], the last filled up. Fewer than `size` tokens are one short chunk."""
+    N = heads.shape[2]
+    size = min(size, N)
+    return (F.pad(heads, (0, 0, 0, -N % size), value=fill) if N % size else heads).unflatten(2, (-(-N // size), size))

@@ -6,7 +6,7 @@ An exact bridge changes no value. An adapted one makes a different model, and is
 import math
 from collections.abc import Collection
 from dataclasses import replace
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +39,7 @@ class Bridge(Mixer):
     note: ClassVar[str]
     exact: ClassVar[bool]
 
-    def __init__(self, site: Site, inner: Mixer, **gained: bool) -> None:
+    def __init__(self, site: Site, inner: Mixer, **gained: Any) -> None:
         super().__init__(site)
         self.inner = inner
         self.capabilities = replace(inner.capabilities, **gained)
@@ -64,6 +64,10 @@ class Bridge(Mixer):
 
     def no_weight_decay(self) -> set[str]:
         return {f"inner.{name}" for name in self.inner.no_weight_decay()}
+
+
+def unbridged(mixer: Mixer) -> Mixer:
+    return unbridged(mixer.inner) if isinstance(mixer, Bridge) else mixer
 
 
 class RealTokensAlone(Bridge):

@@ -3,10 +3,10 @@
 import functools
 import re
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from importlib.metadata import EntryPoint, entry_points
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from mixmatrix.errors import UsageError, one_line, unknown
 from mixmatrix.registry import builtin
@@ -22,6 +22,7 @@ class Plugin:
     cls: type
     built_in: bool
     reads_ahead: bool = True
+    exceptions: Mapping[str, str] = field(default_factory=dict, hash=False)
 
 
 class Catalog:
@@ -45,7 +46,7 @@ class Catalog:
             self._load(self._entry_points[name])
         return self.loaded[name]
 
-    def add(self, name: str, cls: type, reads_ahead: bool = True) -> None:
+    def add(self, name: str, cls: type, **claims: Any) -> None:
         if not isinstance(cls, type):
             raise UsageError(f"a {self.kind} must be a class, and {cls!r} is not")
         own = self.built_in.get(name, "").partition(":")[0] == cls.__module__
@@ -53,7 +54,7 @@ class Catalog:
             raise UsageError(f"the {self.kind} name {name!r} belongs to a built-in; choose another")
         if name in self.loaded and (owner := _rival(self.loaded[name].cls, cls)):
             raise UsageError(f"the {self.kind} name {name!r} is taken by {owner}; choose another")
-        self.loaded[name] = Plugin(name, cls, own, reads_ahead)
+        self.loaded[name] = Plugin(name, cls, own, **claims)
 
     @functools.cached_property
     def _entry_points(self) -> dict[str, EntryPoint]:
@@ -88,12 +89,15 @@ def check_name(name: object) -> None:
         )
 
 
-def register_mixer(name: str, *, reads_ahead: bool = True) -> Callable[[Class], Class]:
+def register_mixer(
+    name: str, *, reads_ahead: bool = True, exceptions: Mapping[str, str] | None = None
+) -> Callable[[Class], Class]:
     """Register a `Mixer`, or a plain module with `__init__(dim, ...)` and `forward(x)`, under `name`.
 
-    Pass `reads_ahead=False` for a module that is always causal.
+    Pass `reads_ahead=False` for a module that is always causal. `exceptions` names the rules of `check_mixer` that
+    it is known to break, each with the reason: it then runs, and is marked in every report.
     """
-    return _decorator(MIXERS, name, reads_ahead)
+    return _decorator(MIXERS, name, reads_ahead=reads_ahead, exceptions=exceptions or {})
 
 
 def register_task(name: str) -> Callable[[Class], Class]:
@@ -114,11 +118,11 @@ def _rival(old: type, new: type) -> str | None:
     return f"the class {old.__name__}" if side_by_side and old.__module__ != "__main__" else None
 
 
-def _decorator(catalog: Catalog, name: str, reads_ahead: bool = True) -> Callable[[Class], Class]:
+def _decorator(catalog: Catalog, name: str, **claims: Any) -> Callable[[Class], Class]:
     check_name(name)
 
     def register(cls: Class) -> Class:
-        catalog.add(name, cls, reads_ahead)
+        catalog.add(name, cls, **claims)
         return cls
 
     return register

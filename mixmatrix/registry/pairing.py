@@ -4,12 +4,13 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from mixmatrix.errors import Unsupported, UsageError
+from mixmatrix.errors import Unsupported, UsageError, unknown
 from mixmatrix.mixers.base import Capabilities, Mixer
 from mixmatrix.mixers.site import Causality, Site
 from mixmatrix.registry import bridges
 from mixmatrix.registry.catalog import MIXERS, Plugin
 from mixmatrix.registry.options import SITE_NAMES, arguments, check_options
+from mixmatrix.registry.rules import RULES
 
 USUAL_HEAD_WIDTH = 64
 
@@ -85,7 +86,23 @@ def construct(plugin: Plugin, options: Mapping[str, Any], site: Site) -> Mixer:
         raise UsageError(f"{plugin.name}: {error}") from error
     if not plugin.reads_ahead or mixer.capabilities.causal_only:
         mixer.capabilities = replace(mixer.capabilities, causal=True, causal_only=True)
+    exceptions = _checked_exceptions(plugin, mixer.capabilities.exceptions) | _checked_exceptions(
+        plugin, plugin.exceptions
+    )
+    mixer.capabilities = replace(mixer.capabilities, exceptions=exceptions)
     return mixer
+
+
+def _checked_exceptions(plugin: Plugin, exceptions: object) -> dict[str, str]:
+    if not isinstance(exceptions, Mapping) or not all(
+        isinstance(why, str) and why.strip() for why in exceptions.values()
+    ):
+        raise UsageError(
+            f'{plugin.name}: give each exception with its reason, as in exceptions={{"batch": "BatchNorm"}}'
+        )
+    if strangers := [rule for rule in exceptions if rule not in RULES]:
+        raise UsageError(f"{plugin.name} declares an exception to an {unknown('rule', strangers[0], RULES)}")
+    return dict(exceptions)
 
 
 def _direction_bridge(
@@ -96,8 +113,9 @@ def _direction_bridge(
     if site.causal == "block" and can.block_causal:
         return None
     if not can.causal:
-        raise Unsupported(
-            f"{plugin.name} reads ahead, and this site is causal. If it does not, say so: register it with "
-            "reads_ahead=False, take a `causal` argument, or declare Capabilities(causal=True)"
+        advice = (
+            ". If it does not, say so: register it with reads_ahead=False, take a `causal` argument, or declare "
+            "Capabilities(causal=True)"
         )
+        raise Unsupported(f"{plugin.name} reads ahead, and this site is causal{'' if plugin.built_in else advice}")
     return bridges.CausalInBlocks if site.causal == "block" else None

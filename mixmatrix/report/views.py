@@ -87,9 +87,16 @@ def _subjects(records: Sequence[Record]) -> str:
 
 def _description(records: Sequence[Record]) -> str:
     """In Markdown. The UI shows only the first line, so warnings come first."""
-    text = re.sub(r"([^\w\s↑↓;]|_)", lambda mark: f"&#{ord(mark[0])};", _subjects(records))
+    text = _as_text(_subjects(records))
+    if marked := dict.fromkeys(f"{r.task}/{r.label}: {'; '.join(r.marks)}" for r in records if r.marks):
+        names = ", ".join(dict.fromkeys(record.label for record in records if record.marks))
+        text = f"**Marked: {_as_text(names)}.** {text}\n\n" + "\n".join(f"- {_as_text(line)}" for line in marked)
     if any(record.sample_data for record in records):
         text = f"**Sample data is a trial, and no evidence about a benchmark.** {text}"
     if len(records) > PAGE:
         text = f"**Press Load more until all {len(records)} runs are listed: means cover only those.** {text}"
     return text[:4000]
+
+
+def _as_text(text: str) -> str:
+    return re.sub(r"([^\w\s↑↓;]|_)", lambda mark: f"&#{ord(mark[0])};", text)

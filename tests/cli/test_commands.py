@@ -6,7 +6,10 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from mixmatrix import UsageError
 from mixmatrix.cli.main import app
+from mixmatrix.matrix.records import find_record
+from mixmatrix.matrix.store import Store
 
 FAULTY = Path(__file__).parents[1] / "matrix/faulty_mixers.py"
 
@@ -33,7 +36,7 @@ def test_list_shows_options_and_pairs_beside_a_broken_plugin(command):
     pairs = {row[0]: dict(zip(header, row, strict=False)) for row in rows if row}
     assert [pairs["pom"][task] for task in ("imagenet", "text", "coco")] == ["yes", "yes", "adapted"]
     assert [pairs["pools"][task] for task in ("imagenet", "text")] == ["yes", "unsupported"]
-    assert "text/peeks: in layer 0 it reads the future" in listing
+    assert "text/peeks: in layer 0, peeks breaks the rule 'future'" in listing
 
 
 def test_list_of_one_name(command):
@@ -62,3 +65,31 @@ def test_exit_status_and_the_report_file(command):
     table = Path("table.txt").read_text()
     assert re.search(r"identity +\d\.\d{4} ± \d\.\d{4} \(n=2\)", table)
     assert re.search(r"pools +unsupported", table) and re.search(r"diverges +diverged", table)
+
+
+def test_check_passes_a_new_plugin_and_names_what_a_faulty_one_breaks(command):
+    command("new mine")
+    passed = command("check mine --plugin mine.py --set expand=3")
+    assert re.search(r"future +ok", passed) and "reach: global" in passed and passed.endswith("mine passes.\n")
+    failed = command("check peeks --plugin faulty.py", status=1)
+    assert re.search(r"future +BROKEN", failed) and "changing the tokens from" in failed
+    assert "excepted from 'batch'" in command("check declared --plugin faulty.py")
+    assert "cannot be built" in command("check unbuildable --plugin faulty.py", status=1)
+
+
+def test_audit_logs_its_figures_and_verdict_to_the_run(command):
+    command("run --preset smoke --tasks text --mixers plga,identity --set plga.chunk=2 --set plga.residuals=1 --debug")
+    assert "Caching is not safe" in command("audit text/plga/0 --prompts 6 --tokens 8", status=1)
+    store = Store(None)
+    run = store.client.get_run(find_record(store, "text/plga/0", None).run_id)
+    assert (run.data.tags["mixmatrix.audit"], run.data.metrics["audit/sampled/tokens"]) == ("unsafe", 96)
+    for figure in ("order_parameter", "operator_deviation", "greedy/margin_min", "commutant_residual"):
+        assert run.data.metrics[f"audit/{figure}"] > 0
+
+    command("run --preset smoke --tasks text --mixers plga --set plga.residuals=1 --name whole --debug")
+    assert re.search(r"50 prompts of 1 to 30 tokens.*one chunk.*is safe", command("audit text/plga/0 --tokens 2"), re.S)
+    Path("mixmatrix-runs").rename("moved")
+    assert "not safe" in command(f"audit {run.info.run_id} --store moved --prompts 6 --tokens 8", status=1)
+    for line, message in (("text/identity/0 --name smoke", "the audit is of plga"), ("text/plga/1", "did you mean")):
+        with pytest.raises(UsageError, match=message):
+            command(f"audit {line} --store moved")

@@ -5,7 +5,7 @@ import sys
 
 from torch import nn
 
-from mixmatrix import register_mixer
+from mixmatrix import Capabilities, Mixer, register_mixer
 
 
 class FailsAtStepThree(nn.Linear):
@@ -61,3 +61,36 @@ class Pools(nn.Linear):
 @register_mixer("peeks", reads_ahead=False)
 class Peeks(Pools):
     pass
+
+
+class Normalises(nn.BatchNorm1d):
+    def __init__(self, dim):
+        super().__init__(dim)
+
+    def forward(self, x):
+        return super().forward(x.mT).mT
+
+
+register_mixer("batchnorm")(Normalises)
+register_mixer("declared", exceptions={"batch": "BatchNorm <b>as published</b>"})(Normalises)
+
+
+@register_mixer("careless")
+class Careless(Mixer):
+    capabilities = Capabilities(padding=True)
+
+    def __init__(self, site):
+        super().__init__(site)
+        self.out = nn.Linear(site.dim, site.dim)
+
+    def forward(self, x, layout):
+        return self.out(x * x.nan_to_num().mean(1, keepdim=True).tanh())
+
+
+@register_mixer("fixed")
+class OneLength(nn.Linear):
+    def __init__(self, dim, max_len):
+        super().__init__(max_len, max_len)
+
+    def forward(self, x):
+        return super().forward(x.mT).mT

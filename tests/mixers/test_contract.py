@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from mixer_helpers import BUILT_IN, DIM, EVERY, assert_same, build, mask_of, tokens
+from mixer_helpers import BUILT_IN, CAUSAL, DIM, EVERY, assert_same, build, mask_of, tokens
 
 from mixmatrix import Layout, Mixer, Site, Unsupported, UsageError, create_mixer, list_mixers
 from mixmatrix.mixers.collector import collecting, layer_means
@@ -22,8 +22,8 @@ MASK = torch.ones(1, 6, 6, dtype=torch.bool)
     [
         *[(label, {}, Layout(pos=X), "Layout.pos") for label in ("pom", "padre", "pooled")],
         *[(label, {}, Layout(mask=MASK), "Layout.mask") for label in ("padre", "plga", "pooled")],
-        *[(name, {}, Layout(context=X), "cross=True") for name in list_mixers()],
-        *[(name, {"causal": True}, Layout(block=2), "causal='block'") for name in list_mixers()],
+        *[(name, {"adapt": True}, Layout(context=X), "cross=True") for name in list_mixers()],
+        *[(name, {"causal": True}, Layout(block=2), "causal='block'") for name in CAUSAL],
         ("recurrent", {"adapt": True}, Layout(mask=MASK), "Layout.mask"),
         ("pom", {"cross": True}, Layout(context=X, context_pos=X), "Layout.pos"),
         ("attention", {"cross": True}, Layout(), "Layout.context must be given"),
@@ -62,10 +62,10 @@ def test_a_layout_that_does_not_describe_the_tokens_raises(x, layout, reason):
         build("pom")(x, layout)
 
 
-@pytest.mark.parametrize("name", list_mixers())
+@pytest.mark.parametrize("name", CAUSAL)
 def test_calls_that_do_not_suit_the_site_raise(name):
     with pytest.raises(Unsupported, match="step needs a mixer built with causal"):
-        build(name).step(X)
+        build(name, adapt=True).step(X)
     with pytest.raises(Unsupported, match=r"Layout\.mask"):
         build(name, causal=True).step(X, None, Layout(mask=MASK))
     with pytest.raises(ValueError, match=r"needs Layout\.block"):
@@ -152,8 +152,8 @@ def test_the_collector_is_open_only_inside_its_block():
 
 @pytest.mark.parametrize(
     ("name", "site", "fields"),
-    [(name, {"causal": True}, {}) for name in list_mixers()]
-    + [(name, {"grid_dims": 2}, {"grid": (1, 5), "prefix": 1}) for name in list_mixers()],
+    [(name, {"causal": True}, {}) for name in list_mixers() if name in CAUSAL]
+    + [(name, {"grid_dims": 2, "adapt": True}, {"grid": (1, 5), "prefix": 1}) for name in list_mixers()],
 )
 def test_export_takes_a_layout(name, site, fields):
     mixer, other = build(name, **site).eval(), Layout(keep=mask_of("xxx...", "x.xxxx"), **fields)
@@ -163,7 +163,7 @@ def test_export_takes_a_layout(name, site, fields):
 
 @pytest.mark.parametrize("label", BUILT_IN)
 def test_a_batch_of_no_rows(label):
-    assert build(label)(X[:0], Layout(keep=KEEP[:0])).shape == (0, 6, DIM)
+    assert build(label, adapt=True)(X[:0], Layout(keep=KEEP[:0])).shape == (0, 6, DIM)
 
 
 def test_using_a_mixer_imports_nothing_heavier_than_torch():
@@ -178,7 +178,8 @@ def packages():
 
 before = packages()
 for name in mixmatrix.list_mixers():
-    mixmatrix.create_mixer(name, 16, causal=True).step(torch.ones(1, 2, 16), None, mixmatrix.Layout())
+    mixmatrix.create_mixer(name, 16, adapt=True)(torch.ones(1, 2, 16), mixmatrix.Layout())
+mixmatrix.create_mixer("pom", 16, causal=True).step(torch.ones(1, 2, 16))
 assert packages() == before, packages() - before
 assert not [name for name in sys.modules if name.startswith("mixmatrix.tasks")]
 

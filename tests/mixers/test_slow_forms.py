@@ -1,66 +1,16 @@
 """Against PyTorch's own attention, and against each paper's equations written as loops over tokens."""
 
-import itertools
 import math
+from dataclasses import replace
 
 import pytest
 import torch
-from mixer_helpers import DIM, HEADS, assert_same, build, mask_of, tokens
+from mixer_helpers import DIM, HEADS, assert_is_its_slow_form, assert_same, build, mask_of, tokens
+from slow_forms import BLOCK, CHUNK, MODES, L, N, rotated, slow_attention, slow_convolution
 from torch import nn
 
 from mixmatrix import Layout, create_mixer
 from mixmatrix.mixers.collector import collecting
-
-N, M, BLOCK, CHUNK = 11, 5, 3, 4  # neither the block nor the chunk divides the length
-MASK = torch.rand(1, N, N, generator=torch.Generator().manual_seed(0)) < 0.5
-MASK[0, 2] = False  # a query with nothing to read
-
-# The site, the layout, and whether query t may read token j.
-MODES = {
-    "full": ({}, Layout(), lambda t, j: True),
-    "causal": ({"causal": True}, Layout(), lambda t, j: j <= t),
-    "block": ({"causal": "block"}, Layout(block=BLOCK), lambda t, j: j // BLOCK <= t // BLOCK),
-    "cross": ({"cross": True}, Layout(context=tokens(1, M, seed=1)), lambda t, j: True),
-    "mask": ({}, Layout(mask=MASK), lambda t, j: MASK[0, t, j]),
-    "causal-mask": ({"causal": True}, Layout(mask=MASK), lambda t, j: j <= t and MASK[0, t, j]),
-}
-
-
-def compare(mixer, layout, slow_form, length=N):
-    """Outputs, and gradients with respect to the input and every weight."""
-    x = (2 * tokens(1, length)).requires_grad_()
-    fast, slow = mixer(x, layout)[0], slow_form(x[0], x[0] if layout.context is None else layout.context[0])
-    assert_same(fast, slow)
-    gradients = (torch.autograd.grad(y.sin().sum(), [x, *mixer.parameters()]) for y in (fast, slow))
-    assert_same(*(torch.cat([part.flatten() for part in parts]) for parts in gradients), 1e-7)
-
-
-def L(layer, x):
-    return x @ layer.weight.T + (0 if layer.bias is None else layer.bias)
-
-
-def rotated(vector, t):
-    d, pairs = len(vector), []
-    for i in range(d // 2):
-        w, a, b = t * 10000 ** (-2 * i / d), vector[2 * i], vector[2 * i + 1]
-        pairs += [a * math.cos(w) - b * math.sin(w), b * math.cos(w) + a * math.sin(w)]
-    return torch.stack(pairs)
-
-
-def slow_attention(mixer, X, C, may_read, rotary, bilinear_form=None):
-    d, heads = DIM // HEADS, []
-    for h in range(HEADS):
-        q, k, v = (L(p, x)[:, h * d : (h + 1) * d] for p, x in ((mixer.query, X), (mixer.key, C), (mixer.value, C)))
-        if rotary:
-            q, k = ([rotated(row, t) for t, row in enumerate(rows)] for rows in (q, k))
-        o = []
-        for t in range(len(X)):
-            asking = q[t] if bilinear_form is None else q[t] @ bilinear_form(q, t, h)
-            weights = {j: (asking @ k[j] / math.sqrt(d)).exp() for j in range(len(C)) if may_read(t, j)}
-            total = sum(weights.values())
-            o.append(sum((weight / total * v[j] for j, weight in weights.items()), X.new_zeros(d)))
-        heads.append(torch.stack(o))
-    return L(mixer.out, torch.cat(heads, dim=1))
 
 
 @pytest.mark.parametrize("rotary", [False, True])
@@ -68,7 +18,7 @@ def slow_attention(mixer, X, C, may_read, rotary, bilinear_form=None):
 def test_attention_is_the_written_out_softmax(mode, rotary):
     site, layout, may_read = MODES[mode]
     mixer = build("attention", rotary=rotary, **site)
-    compare(mixer, layout, lambda X, C: slow_attention(mixer, X, C, may_read, rotary))
+    assert_is_its_slow_form(mixer, layout, lambda X, C: slow_attention(mixer, X, C, may_read, rotary))
 
 
 @pytest.mark.parametrize("mode", ["full", "causal", "cross"])
@@ -119,21 +69,7 @@ def test_pom_is_its_equations(mode, degree, gate_heads, groups, rotary):
     mixer = build(
         "pom", degree=degree, gate_heads=gate_heads, groups=groups, out_bias=groups > 1, rotary=rotary, **site
     )
-    compare(mixer, layout, lambda X, C: slow_pom(mixer, X, C, may_read, degree, groups, rotary))
-
-
-def slow_convolution(convolution, X, grid, causal, prefix):
-    weight, cells = convolution.weight[:, 0], list(itertools.product(*map(range, grid)))
-    centre = [size - 1 if causal and axis == 0 else (size - 1) // 2 for axis, size in enumerate(weight.shape[1:])]
-    Y = list(X[:prefix])
-    for cell in cells:
-        y = convolution.bias
-        for index, other in enumerate(cells):
-            tap = [there - here + middle for there, here, middle in zip(other, cell, centre, strict=True)]
-            if all(0 <= i < size for i, size in zip(tap, weight.shape[1:], strict=True)):
-                y = y + weight[:, *tap] * X[prefix + index]
-        Y.append(y)
-    return torch.stack(Y)
+    assert_is_its_slow_form(mixer, layout, lambda X, C: slow_pom(mixer, X, C, may_read, degree, groups, rotary))
 
 
 def slow_padre(mixer, X, degree, extras, *arrangement):
@@ -167,7 +103,63 @@ def test_padre_is_its_equations(grid, causal, prefix, kernel, degree, extras):
     )
     layout = Layout(grid=grid, prefix=prefix, block=math.prod(grid[1:]) if causal == "block" else None)
     length = prefix + math.prod(grid)
-    compare(mixer, layout, lambda X, _: slow_padre(mixer, X, degree, extras, grid, causal, prefix), length)
+    assert_is_its_slow_form(
+        mixer, layout, lambda X, _: slow_padre(mixer, X, degree, extras, grid, causal, prefix), length
+    )
+
+
+def test_rational_padre_is_a_ratio_of_two_polynomials():
+    mixer = build("padre", rational=True, degree=3)
+
+    def ratio(X, _):
+        above, below = (slow_padre(each, X, 3, False, (N,), False, 0) for each in (mixer, mixer.denominator))
+        return above / (1 + below.abs())
+
+    assert_is_its_slow_form(mixer, Layout(), ratio)
+
+
+def test_cross_padre_multiplies_by_the_mean_of_the_context():
+    mixer = build("padre", cross=True, degree=3)
+    L_1, L_1_again, L_2, L_2_again, L_3 = mixer.linears
+
+    def polynomial(X, C):
+        T_2, T_2_again, T_3 = (lambda x, T=T: slow_convolution(T, x, (N,), False, 0) for T in mixer.convolutions)
+        Z_2 = L(L_1_again, L(L_1, C).mean(0)) * T_2(L(L_2, X))
+        return mixer.w[0] * Z_2 + mixer.w[1] * T_2_again(L(L_2_again, Z_2)) * T_3(L(L_3, X))
+
+    assert_is_its_slow_form(mixer, MODES["cross"][1], polynomial)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_multi_head_pom2024_is_its_equations(mode):
+    site, layout, may_read = MODES[mode]
+    mixer = build("pom2024", degree=3, expand=1, groups=4, biases=False, **site)
+
+    def equations(X, C):
+        z = C @ torch.block_diag(*mixer.feature.weight.flatten(1).chunk(4)).T
+        u1, u2, u3 = (z * (1 + (z / math.sqrt(2)).erf()) / 2).chunk(3, dim=1)
+        f, Y = torch.cat([u1, u1 * u2, u1 * u2 * u3], dim=1), []
+        for t in range(len(X)):
+            read = [j for j in range(len(C)) if may_read(t, j)]
+            state = f[read].sum(0) / (len(read) + 1e-7 * (mode not in ("full", "cross")))
+            Y.append(L(mixer.out, L(mixer.select, X[t]).sigmoid().repeat_interleave(4) * state))
+        return torch.stack(Y)
+
+    assert_is_its_slow_form(mixer, layout, equations)
+
+
+@pytest.mark.parametrize(("depth", "attending"), [(12, [5, 11]), (8, [5]), (4, [3]), (2, [1]), (1, [])])
+def test_which_layers_of_the_hybrid_are_attention(depth, attending):
+    for layer in range(depth):
+        mixer = build("pom_hybrid", causal=True, layer=layer, depth=depth)
+
+        def equations(X, C, inner=mixer.inner, layer=layer):
+            if layer in attending:
+                return slow_attention(inner, X, C, lambda t, j: j <= t and j // 4 == t // 4, rotary=True)
+            return slow_pom(inner, X, C, lambda t, j: j <= t, 2, 1, False)
+
+        assert_is_its_slow_form(mixer, Layout(), equations)
+        assert bool(mixer.capabilities.caveat) == (depth == 1)
 
 
 def slow_operator(operator, gram, h):
@@ -196,7 +188,27 @@ def test_plga_is_its_equations(mode, chunk):
         end = {False: N, True: chunk * (t // chunk) + 1, "block": BLOCK * (t // BLOCK + 1)}[mixer.site.causal]
         return slow_operator(mixer.operator, sum(torch.outer(row, row) for row in q[:end]), h)
 
-    compare(mixer, layout, lambda X, C: slow_attention(mixer, X, C, may_read, True, G_LM))
+    assert_is_its_slow_form(mixer, layout, lambda X, C: slow_attention(mixer, X, C, may_read, True, G_LM))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_plga_with_the_identity_operator_is_rotary_attention(mode):
+    site, layout, _ = MODES[mode]
+    attention, x = build("attention", rotary=True, **site), tokens(2, N)
+    layout = replace(layout, context=None if layout.context is None else tokens(2, 5, seed=1))
+    learned = build("plga", mask_scores_only=True, **site)
+    learned.operator.a.data.zero_()
+    learned.operator.b_a.data.copy_(torch.eye(DIM // HEADS))
+    constant = create_mixer("plga", DIM, heads=HEADS, constant=True, **site).double()
+    for plga in (learned, constant):
+        plga.load_state_dict(attention.state_dict(), strict=False)
+        assert_same(plga(x, layout), attention(x, layout))
+
+
+def test_constant_plga_is_its_equations():
+    mixer = build("plga", causal=True, constant=True)
+    may_read, G_LM = MODES["causal"][2], lambda q, t, h: mixer.G_LM[h]
+    assert_is_its_slow_form(mixer, Layout(), lambda X, C: slow_attention(mixer, X, C, may_read, True, G_LM))
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -225,6 +237,20 @@ def test_plgas_regulariser_ignores_padding(causal):
         ("padre", 192, {"grid_dims": 2, "degree": 4}, 423_936),
         ("padre", 128, {"out_proj": True}, 3 * (128**2 + 13 * 128) + 128 + 128**2 + 128),
         ("plga", 896, {"heads": 14}, 4_031_424),
+        ("plga", 192, {"constant": True}, 4 * 192**2 + 4 * 192 + 3 * 64**2),
+        ("padre", 192, {"grid_dims": 2, "rational": True}, 2 * 181_632),
+        ("pom2024", 192, {}, 12 * 192**2 + 9 * 192),
+        ("performer", 192, {}, 4 * 192**2 + 192),
+        ("rwkv", 192, {"causal": True}, 4 * 192**2 + 5 * 192),
+        ("angular", 192, {}, 4 * 192**2 + 192 + 9 * 3),
+        ("enhanced", 192, {"grid_dims": 2, "batch_norm": True}, 5 * 192**2 + (75 + 3 * 8 + 2) * 192),
+        ("focused", 192, {"grid_dims": 2, "position_table": True, "max_len": 196}, 4 * 192**2 + 201 * 192 + 26 * 64),
+        ("conv2former", 192, {"grid_dims": 2}, 3 * 192**2 + 125 * 192),
+        ("hyena", 192, {"causal": True}, 4 * 192**2 + 81 * 192 + 8640),
+        ("mamba", 192, {"causal": True}, 3 * 192 * 384 + 384 * (4 + 24 + 48 + 3)),
+        ("vim", 192, {}, 3 * 192 * 384 + 2 * 384 * (4 + 24 + 48 + 3)),
+        ("diffussm", 192, {}, 8 * 192**2 + (259 + 7) * 192),
+        ("gated_deltanet", 192, {"causal": True}, 6 * 192**2 + (2 * 3 + 12) * 192 + 2 * 3 + 96),
     ],
 )
 def test_parameter_counts(name, dim, arguments, count):

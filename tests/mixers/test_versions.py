@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from mixer_helpers import DIM, HEADS, randomised, tokens
+from mixer_helpers import DIM, HEADS, READ_AHEAD, SMALL, randomised, tokens
 
 from mixmatrix import Layout, create_mixer
 from mixmatrix.registry import builtin
@@ -15,7 +15,28 @@ PINS = {
     "pom": (1, [0.000115123, 0.280447, 0.00011245, 0.274864]),
     "padre": (1, [0.0163312, -2.36976, -0.00435864, -0.0618825]),
     "plga": (1, [0.0951342, -0.474097, 0.0827908, -0.472631]),
+    "pom2024": (1, [-0.149553, 0.144051, -0.14748, 0.138471]),
+    "pom_hybrid": (1, [-0.292644, -0.860446, -0.256392, -0.565545]),
+    "window": (1, [-0.290167, -0.603116, -0.233191, -0.554045]),
+    "bigbird": (1, [-0.219815, -0.39437, -0.218257, -0.561974]),
+    "performer": (1, [0.178506, 1.91302, 0.177103, 1.87978]),
+    "rwkv": (1, [0, 0.738176, 0, 0.648619]),
+    "hydra": (1, [0.112758, -2.44904, 0.167069, -2.61364]),
+    "efficient": (1, [-0.240662, -0.387816, -0.241482, -0.375551]),
+    "angular": (1, [-0.016752, 0.856533, 0.262129, -0.389909]),
+    "enhanced": (1, [0.0520627, -0.24852]),
+    "knn": (1, [-0.651472, -0.220506, -0.651472, -0.220506]),
+    "focused": (1, [-0.31913, -1.44007]),
+    "sima": (1, [-0.252008, 0.0978564]),
+    "conv2former": (1, [-1.24401e-06, 1.28515, 5.2034e-06, 1.0483]),
+    "hyena": (1, [-0.152547, -17.7446, 0.293172, -3.94259]),
+    "mamba": (1, [0.0229343, 0.489559, 0.0202506, 0.377144]),
+    "vim": (1, [-0.0485295, 0.412733]),
+    "diffussm": (1, [-0.162392, 0.215, -0.123315, -0.725088]),
+    "gated_deltanet": (1, [0.08518, -0.0606786, -0.0789422, 0.0495833]),
 }
+SPARSE = {name: SMALL[name] for name in ("window", "bigbird", "knn")}  # or they would be attention on so few tokens
+SPARSE["pom_hybrid"] = {"window": 4, "layer": 1, "depth": 2}
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +51,9 @@ def outputs(name):
     found = []
     for site, layout in (({"causal": True}, None), ({"grid_dims": 2}, Layout(grid=(3, 23), prefix=1))):
         torch.manual_seed(0)
-        mixer = create_mixer(name, DIM, heads=HEADS, **site)
+        if name in READ_AHEAD and "causal" in site:
+            continue
+        mixer = create_mixer(name, DIM, heads=HEADS, adapt=True, **site, **SPARSE.get(name, {}))
         found.append(mixer(tokens(1, 70), layout)[0, 66, 0].item())
         found.append(randomised(mixer)(tokens(1, 70), layout)[0, 66, 0].item())
     return found

@@ -55,7 +55,7 @@ def test_a_notebook_cell_may_be_run_again():
 def test_an_unknown_name_gets_its_near_match_or_the_choices():
     with pytest.raises(UsageError, match="did you mean 'padre'"):
         create_mixer("PADRe", DIM)
-    with pytest.raises(UsageError, match="choose from attention, "):
+    with pytest.raises(UsageError, match="choose from angular, attention, "):
         create_mixer("zzz", DIM)
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from mixer_helpers import READ_AHEAD
 from pytorch_lightning import Trainer
 from task_helpers import build_task, settings_of
 from timm.scheduler import CosineLRScheduler
@@ -97,7 +98,7 @@ def test_weights_outside_the_mixer_are_the_same_for_every_mixer(task, facts):
         weights = build_task(task, settings_of(task), facts, mixer, seed).state_dict()
         return torch.cat([value.flatten() for name, value in weights.items() if ".slot." not in name])
 
-    for mixer in list_mixers():
+    for mixer in set(list_mixers()) - (READ_AHEAD if task == "text" else set()):
         assert torch.equal(outside(mixer, 0), outside("attention", 0))
     assert not torch.equal(outside("attention", 1), outside("attention", 0))
 

@@ -5,6 +5,7 @@ from copy import deepcopy
 
 import pytest
 import torch
+from mixer_helpers import READ_AHEAD
 from task_helpers import build_task, describe, parameter_count, settings_of
 from transformers import AutoTokenizer, GPT2LMHeadModel
 
@@ -90,7 +91,7 @@ def test_a_uniform_model_pays_for_every_byte_once(tmp_path, batch_size):
     )
 
 
-@pytest.mark.parametrize("mixer", list_mixers())
+@pytest.mark.parametrize("mixer", [name for name in list_mixers() if name not in READ_AHEAD])
 @torch.no_grad()
 def test_generation_from_the_state_follows_the_parallel_pass(mixer):
     model = build_task("text", settings_of("text", overrides={"model.init_std": 0.5}), BYTES, mixer).model.eval()

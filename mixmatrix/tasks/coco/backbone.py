@@ -8,6 +8,8 @@ from mixmatrix.tasks.coco.settings import DETRSettings
 
 SMALL_STAGES = ((3, 16, 2), (16, 32, 2), (32, 64, 2), (64, 64, 1))  # channels in, channels out, stride
 
+STRIDES = {"small": 8, "resnet50": 32}
+
 
 def build_backbone(settings: DETRSettings) -> tuple[nn.Sequential, int]:
     """The network and the channels of its output.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from mixmatrix.mixers.layout import Layout
 from mixmatrix.mixers.site import Site
 from mixmatrix.registry.slots import Slot
-from mixmatrix.tasks.coco.backbone import build_backbone
+from mixmatrix.tasks.coco.backbone import STRIDES, build_backbone
 from mixmatrix.tasks.coco.batch import Batch, Detections, corners
 from mixmatrix.tasks.coco.loss import set_loss
 from mixmatrix.tasks.coco.settings import DETRSettings
@@ -25,8 +25,10 @@ class DETR(nn.Module):
         self.queries = nn.Parameter(torch.randn(settings.queries, dim))
 
         site = _attention_site(settings)
+        # A wide image and a tall one are padded to a square. Rounding in the resize can add a pixel.
+        most = math.ceil((settings.longest_side + 1) / STRIDES[settings.backbone]) ** 2
         self.encoder = nn.ModuleList(
-            Layer([Slot(replace(site, layer=layer, grid_dims=2), ["keep", "pos"])], settings)
+            Layer([Slot(replace(site, layer=layer, grid_dims=2, max_len=most), ["keep", "pos"])], settings)
             for layer in range(settings.depth)
         )
         self.decoder = nn.ModuleList(

@@ -1,6 +1,7 @@
 """A place seen on many dates, with a label for each pixel. Its arrays stay on disk and are read in parts."""
 
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -143,7 +144,8 @@ def parse_date(value: object, place: str) -> date:
 
 def _open_array(path: Path) -> np.ndarray:
     try:
-        array = np.asarray(np.lib.format.open_memmap(path, mode="r"))
+        status = path.stat()
+        array = _mapped(path, status.st_size, status.st_mtime_ns)
     except FileNotFoundError:
         raise UsageError(f"{path} does not exist") from None
     except (ValueError, EOFError) as error:
@@ -151,6 +153,11 @@ def _open_array(path: Path) -> np.ndarray:
     if array.dtype.kind not in "biuf" or array.size == 0:
         raise UsageError(f"{path} holds no real numbers: it is {array.dtype} of the shape {list(array.shape)}")
     return array
+
+
+@functools.lru_cache(128)  # each holds a file open
+def _mapped(path: Path, size: int, modified: int) -> np.ndarray:
+    return np.asarray(np.lib.format.open_memmap(path, mode="r"))
 
 
 def _sides(shape: Sequence[int]) -> str:

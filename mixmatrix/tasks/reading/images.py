@@ -19,11 +19,20 @@ from mixmatrix.tasks.reading.tables import Table, choose_column, table_stamp
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm"}
 UNREADABLE = 0  # stands for the hash of an image that cannot be decoded
 _CHUNK = 4096  # images handed to the threads at once
+# Opening a tiny picture takes longer than training on it, so the first few thousand stay decoded: 200 MB at most.
+_TINY_PIXELS, _MOST_KEPT = 64 * 80, 10_000
+_kept: dict[tuple[int, str, bool], Image.Image] = {}
 
 
 def decode(data: bytes, mode: str = "RGB", upright: bool = True) -> Image.Image:
     """The image as a viewer shows it: on white where it is transparent, with 8 bits a channel, and upright."""
-    return _as_shown(Image.open(io.BytesIO(data)), mode, upright)
+    key = (hash(data), mode, upright)
+    if key in _kept:
+        return _kept[key].copy()
+    image = _as_shown(Image.open(io.BytesIO(data)), mode, upright)
+    if image.width * image.height <= _TINY_PIXELS and len(_kept) < _MOST_KEPT:
+        _kept[key] = image.copy()
+    return image
 
 
 def _as_shown(image: Image.Image, mode: str, upright: bool = True) -> Image.Image:

@@ -1,0 +1,1 @@
+"""Whether a trained PLGA model may decode from its caches."""

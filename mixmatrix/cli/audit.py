@@ -1,0 +1,46 @@
+"""`mixmatrix audit`."""
+
+from mixmatrix.cli.output import console, table
+from mixmatrix.matrix.progress import say
+from mixmatrix.matrix.records import find_record
+from mixmatrix.matrix.store import Store
+from mixmatrix.registry.loading import load_plugins
+
+_DECODING = {
+    "tokens": "tokens compared",
+    "agreement": "share that agree",
+    "certain": "share with twice the difference below the margin",
+    "logit_difference_max": "largest logit difference",
+    "margin_min": "smallest margin",
+    "margin_median": "median margin",
+}
+_OPERATOR = {
+    "order_parameter": "order parameter, between two sampled runs",
+    "order_parameter_cached": "order parameter, cached against recomputed",
+    "operator_deviation": "deviation of the cached one, relative rms",
+    "operator_deviation_max": "deviation of the cached one, largest entry",
+    "commutant_residual": "rotary commutant residual, median",
+}
+
+
+def audit_command(
+    run: str, name: str | None, location: str | None, prompts: int, tokens: int, data: str | None, plugins: list[str]
+) -> int:
+    """Returns the exit status."""
+    store = Store(location)
+    record = find_record(store, run, name)
+    for problem in load_plugins(plugins).problems:
+        say(f"warning: {problem}")
+
+    from mixmatrix.audit.runs import audit_run
+
+    audit = audit_run(store, record, prompts, tokens, data)
+    decoding, operator = table("cached against recomputed", "greedy", "sampled"), table("G_LM", "")
+    for key, words in _DECODING.items():
+        decoding.add_row(words, *(f"{audit.figures[f'{way}/{key}']:.5g}" for way in ("greedy", "sampled")))
+    for key, words in _OPERATOR.items():
+        operator.add_row(words, f"{audit.figures[key]:.3g}")
+    console().print(decoding, operator)
+    console().print("\n".join([*audit.notes, audit.verdict.sentence]), soft_wrap=True)
+    say(f"The figures are in the run {record.run_id}, under audit/.")
+    return int(audit.verdict.word != "safe")

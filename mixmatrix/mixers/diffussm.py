@@ -1,0 +1,106 @@
+"""A gated bidirectional state space after DiffuSSM (Yan et al., arXiv 2311.18257), reconstructed.
+
+U = gelu(L_up(gelu(L_0(X))))                    each token unfolded into `unfold` tokens
+V = K * U + reverse(K' * reverse U) + skip U    K and K' are S4D filters
+Y = L_3(gelu(L_2(fold(gelu(L_down(V))))) * gelu(L_1(X)))
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mixmatrix.errors import UsageError
+from mixmatrix.mixers.base import Capabilities, State
+from mixmatrix.mixers.layout import Layout
+from mixmatrix.mixers.long_convolution import long_convolution
+from mixmatrix.mixers.ordered import Ordered, latest
+from mixmatrix.mixers.selective import log_timesteps
+from mixmatrix.mixers.site import Site
+from mixmatrix.mixers.tokens import drop_padding, real_tokens, wide
+
+
+class DiffuSSM(Ordered):
+    """Diagonal state spaces run both ways inside a gated block. N log N in length; our reconstruction.
+
+    We found no code by the authors. The widths, the activation, the sum of the two directions and the causal form
+    are ours, and do not give the paper's parameter count. Their block also replaces the MLP, which a task keeps.
+
+    Args:
+        unfold: tokens that each is unfolded into.
+        modes: complex modes of each channel's filter.
+    """
+
+    version = 1
+    capabilities = Capabilities(causal=True, padding=True, linear=True)
+
+    def __init__(self, site: Site, unfold: int = 2, modes: int = 32) -> None:
+        super().__init__(site)
+        if min(unfold, modes) < 1:
+            raise UsageError("unfold and modes must each be at least 1")
+        D, self.unfold = site.dim, unfold
+        self.up = nn.Sequential(nn.Linear(D, D), nn.GELU(), nn.Linear(D, unfold * D), nn.GELU())
+        self.onwards = S4D(D, modes)
+        self.backwards = None if site.causal else S4D(D, modes)
+        self.skip = nn.Parameter(torch.randn(D))
+        self.down, self.fold = nn.Linear(D, D), nn.Linear(unfold * D, D)
+        self.gate, self.out = nn.Linear(D, D), nn.Linear(D, D)
+
+    def mix(self, x: Tensor, layout: Layout, state: State) -> tuple[Tensor, State]:
+        B, N, D = x.shape
+        L = self.unfold * N
+        U = drop_padding(wide(self.up(x)), layout.keep).reshape(B, L, D)
+        V = long_convolution(U, self.onwards(L), None if self.backwards is None else self.backwards(L)) + self.skip * U
+        if state is not None:
+            keep = real_tokens(x, layout.keep).repeat_interleave(self.unfold, dim=1)
+            remembered, state = self.onwards.advance(U, keep, state)
+            V = V + remembered
+        folded = F.gelu(self.down(V.to(x.dtype))).reshape(B, N, self.unfold * D)
+        return self.out(F.gelu(self.fold(folded)) * F.gelu(self.gate(x))), state
+
+    def no_weight_decay(self) -> set[str]:
+        return {name for name, _ in self.named_parameters() if name.endswith(("log_real", "imaginary"))}
+
+
+class S4D(nn.Module):
+    """K_t = 2 Re sum_i C_i (exp(dt lam_i) - 1) / lam_i exp(t dt lam_i), for each channel (arXiv 2206.11893)."""
+
+    def __init__(self, dim: int, modes: int) -> None:
+        super().__init__()
+        self.log_dt = nn.Parameter(log_timesteps(dim))
+        self.log_real = nn.Parameter(torch.full((dim, modes), math.log(0.5)))
+        self.imaginary = nn.Parameter(math.pi * torch.arange(modes).repeat(dim, 1))
+        self.C = nn.Parameter(math.sqrt(0.5) * torch.randn(dim, modes, 2))
+
+    def forward(self, length: int) -> Tensor:
+        """K [length, D]."""
+        return self.ringing(self.discretised()[1], length)
+
+    def discretised(self) -> tuple[Tensor, Tensor]:
+        """dt lam, and the weight of each mode: complex [D, modes]."""
+        lam = torch.complex(-wide(self.log_real).exp(), wide(self.imaginary))
+        rate = wide(self.log_dt).exp()[:, None] * lam
+        return rate, 2 * torch.view_as_complex(wide(self.C)) * rate.expm1() / lam
+
+    def ringing(self, amplitude: Tensor, length: int) -> Tensor:
+        """Re sum_i amplitude_i exp(t dt lam_i) [..., length, D], for amplitudes [..., D, modes].
+
+        With t = side * row + column it is a product of two small matrices, and no [D, modes, length] tensor is made.
+        """
+        rate, side = self.discretised()[0], math.isqrt(length - 1) + 1
+        lags = torch.arange(side, device=rate.device)
+        rows, columns = (rate[:, None] * (side * lags[:, None])).exp(), (rate[..., None] * lags).exp()
+        return ((amplitude[..., None, :] * rows) @ columns).real.flatten(-2)[..., :length].mT
+
+    def advance(self, U: Tensor, keep: Tensor, state: State) -> tuple[Tensor, State]:
+        """What earlier tokens add to V [B, L, D], and the modes [B, D, modes, 2] after the real tokens of U."""
+        (rate, weight), L = self.discretised(), U.shape[1]
+        newest_first = latest(F.pad(U, (0, 0, L, 0)), keep, L).flip(1)
+        powers = (rate[..., None] * torch.arange(L, device=U.device)).exp()
+        modes = torch.einsum("dit,btd->bdi", powers, newest_first.to(powers.dtype))
+        if not state:
+            return torch.zeros_like(U), (torch.view_as_real(modes),)
+        earlier = torch.view_as_complex(state[0])
+        modes = modes + (keep.sum(1).view(-1, 1, 1) * rate).exp() * earlier
+        return self.ringing(weight * rate.exp() * earlier, L), (torch.view_as_real(modes),)

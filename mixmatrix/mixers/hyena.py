@@ -1,0 +1,86 @@
+"""Hyena of order 2 (Poli et al., arXiv 2302.10866).
+
+(x0, x1, v) = conv(L_in(X))                             a short causal convolution
+h_t         = MLP(tau, cos w, -sin w) exp(-tau delta)   tau = t / (L - 1), w = 2e-4 pi t / L, and sines in the MLP
+Y_t         = L_o(x0_t * (sum_{j <= t} h_{t-j} * y_j + skip * y_t)),  y = x1 * v
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mixmatrix.errors import Unsupported, UsageError
+from mixmatrix.mixers.base import Capabilities, State
+from mixmatrix.mixers.convolution import TokenConvolution
+from mixmatrix.mixers.layout import Layout
+from mixmatrix.mixers.long_convolution import long_convolution
+from mixmatrix.mixers.ordered import Ordered, latest
+from mixmatrix.mixers.site import Site
+from mixmatrix.mixers.tokens import drop_padding, full_precision, real_tokens, wide, wide_linear
+
+USUAL_LENGTH = 4096  # where the site has no max_len
+
+
+class Hyena(Ordered):
+    """Gated convolutions as long as the sequence, whose filters a small network draws. N log N in length.
+
+    The filters span the site's `max_len`, or else 4,096 tokens, and a longer input is refused. Their position
+    features are fixed, where the authors train them slowly. The bidirectional form, with a second filter for the
+    tokens ahead, is ours.
+
+    Args:
+        filter_width: of the network that draws a filter.
+        kernel: taps of the short convolution.
+    """
+
+    version = 1
+    capabilities = Capabilities(causal=True, padding=True, linear=True)
+
+    def __init__(self, site: Site, filter_width: int = 64, kernel: int = 3) -> None:
+        super().__init__(site)
+        if filter_width < 1:
+            raise UsageError(f"filter_width must be at least 1, not {filter_width}")
+        D, self.length = site.dim, site.max_len or USUAL_LENGTH
+        self.up = nn.Linear(D, 3 * D)
+        self.convolution = TokenConvolution(3 * D, (kernel,), causal=True)
+        self.filters = nn.ModuleList(Filter(D, filter_width, self.length) for _ in range(1 if site.causal else 2))
+        self.skip = nn.Parameter(torch.randn(D))
+        self.out = nn.Linear(D, D)
+
+    def mix(self, x: Tensor, layout: Layout, state: State) -> tuple[Tensor, State]:
+        past, history, seen = state or (None, wide(x[:, :0]), 0)
+        gates, past = self.convolution(self.up(x), layout, past)
+        x0, x1, v = wide(gates).chunk(3, dim=-1)
+        y = drop_padding(x1 * v, layout.keep)
+
+        N, seen = x.shape[1], seen + real_tokens(x, layout.keep).sum(1)
+        history = torch.cat([history, y], dim=1)
+        if history.shape[1] > self.length and bool((seen > self.length).any()):
+            raise Unsupported(f"hyena was built for max_len={self.length} tokens, and got {int(seen.max())}")
+        filters = [draw(min(history.shape[1], self.length), y) for draw in self.filters]
+        mixed = long_convolution(history, *filters)[:, -N:] + self.skip * y
+        if state is not None:  # the gaps stay closed, with the padding moved to the front
+            state = past, latest(F.pad(history, (0, 0, N, 0)), layout.keep, history.shape[1]), seen
+        return self.out((x0 * mixed).to(x.dtype)), state
+
+
+class Filter(nn.Module):
+    def __init__(self, dim: int, width: int, length: int) -> None:
+        super().__init__()
+        self.length = length
+        self.layers = nn.ModuleList(nn.Linear(inputs, width) for inputs in (3, width, width))
+        self.freq = nn.Parameter(torch.ones(width))
+        self.out = nn.Linear(width, dim, bias=False)
+
+    def forward(self, lags: int, like: Tensor) -> Tensor:
+        """h [lags, D], in the type of `like`: half precision could not tell neighbouring lags apart."""
+        t = torch.arange(lags, device=like.device, dtype=like.dtype)[:, None]
+        tau, w = t / max(self.length - 1, 1), 2e-4 * math.pi * t / self.length
+        delta = math.log(100) * torch.linspace(1 / 1.5, 1 / 0.3, len(self.out.weight), dtype=t.dtype, device=t.device)
+        h = torch.cat([tau, w.cos(), -w.sin()], dim=1)
+        with full_precision(h):
+            for layer in self.layers:
+                h = (self.freq * wide_linear(layer, h)).sin()
+            return wide_linear(self.out, h) * (-tau * delta).exp()

@@ -1,0 +1,47 @@
+"""k-NN attention (Wang et al., arXiv 2106.00515).
+
+o_t = sum_j softmax_j(q_t . k_j / sqrt(d)) v_j        for each head, over the k readable tokens that score highest
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mixmatrix.errors import UsageError
+from mixmatrix.mixers.attention import Attention, same_as_attention
+from mixmatrix.mixers.site import Site
+from mixmatrix.mixers.tokens import NEVER, wide
+
+
+class KNN(Attention):
+    """Softmax attention over each query's best keys alone. It still scores every pair.
+
+    Every form but the plain one is ours: tokens are masked first, and the best of the rest are chosen.
+
+    Args:
+        topk: keys that a query reads.
+    """
+
+    version = 1
+
+    def __init__(self, site: Site, topk: int = 100) -> None:
+        super().__init__(site)
+        if topk < 1:
+            raise UsageError(f"topk must be at least 1, not {topk}")
+        self.topk = topk
+        self.capabilities = replace(self.capabilities, caveat=same_as_attention(site, topk, f"topk={topk}"))
+
+    def read(self, q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None, is_causal: bool = False) -> Tensor:
+        if k.shape[2] <= self.topk:
+            return super().read(q, k, v, allowed, is_causal)
+        if is_causal:
+            allowed = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril()
+        scores = wide(q @ k.mT) / math.sqrt(self.head_dim)
+        if allowed is not None:
+            scores = torch.where(allowed, scores, NEVER)
+        best, index = scores.topk(self.topk, sorted=False)
+        weights = F.dropout(torch.where(best > NEVER, best.softmax(-1), 0), self.site.dropout, self.training)
+        return torch.zeros_like(scores).scatter(-1, index, weights).to(v.dtype) @ v

@@ -1,0 +1,43 @@
+"""The linear recurrence h_t = a_t * h_{t-1} + b_t, in linear time and logarithmic depth.
+
+Neighbours are merged in pairs, recursively. Nothing is divided by a product of decays, so nothing overflows.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def scan(a: Tensor, b: Tensor) -> Tensor:
+    """All h_t along the second axis of b [B, N, ...], from h_{-1} = 0. `a` may broadcast along the later axes."""
+    return _Scan.apply(a, b)
+
+
+class _Scan(torch.autograd.Function):
+    """Its gradient is the same recurrence run backwards, so only `a` and the result are kept."""
+
+    @staticmethod
+    def forward(a: Tensor, b: Tensor) -> Tensor:
+        h = b.clone()
+        _accumulate(a, h)
+        return h
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0], output)
+
+    @staticmethod
+    def backward(ctx: Any, dh: Tensor) -> tuple[Tensor, Tensor]:
+        a, h = ctx.saved_tensors
+        db = scan(a.roll(-1, 1).flip(1), dh.flip(1)).flip(1)
+        da = torch.cat([torch.zeros_like(h[:, :1]), db[:, 1:] * h[:, :-1]], dim=1)
+        return da.sum_to_size(a.shape), db
+
+
+def _accumulate(a: Tensor, h: Tensor) -> None:
+    N = h.shape[1]
+    if N > 1:
+        h[:, 1::2].addcmul_(a[:, 1::2], h[:, : N - 1 : 2])
+        _accumulate(a[:, 1::2] * a[:, : N - 1 : 2], h[:, 1::2])
+        h[:, 2::2].addcmul_(a[:, 2::2], h[:, 1 : N - 1 : 2])

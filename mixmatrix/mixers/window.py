@@ -1,0 +1,98 @@
+"""Sliding-window attention, as in Longformer (Beltagy et al., arXiv 2004.05150).
+
+Softmax attention in which token t may read token j if |t - j| <= window / 2, or if either is a prefix token.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mixmatrix.errors import UsageError
+from mixmatrix.mixers.attention import Attention, same_as_attention
+from mixmatrix.mixers.base import Capabilities, State
+from mixmatrix.mixers.layout import Layout
+from mixmatrix.mixers.ordered import Ordered, latest
+from mixmatrix.mixers.projections import merge
+from mixmatrix.mixers.site import Site
+from mixmatrix.mixers.tokens import in_chunks, last_readable, positions, real_tokens
+
+TILE = 128  # queries that share one list of keys
+
+
+class Recent(NamedTuple):
+    keys: Tensor  # [B, back, D], the latest last
+    values: Tensor  # [B, back, D]
+    seen: Tensor  # [B], real tokens so far
+
+
+class Window(Ordered, Attention):
+    """Softmax attention over each token's neighbours. Prefix tokens read all, and are read by all.
+
+    A grid is read row by row. Global tokens share the others' projections, where Longformer gives them their own.
+    The causal forms are ours and have no global tokens: a token reads the last `window`, or at a block-causal site
+    what the usual window holds of its own block and earlier ones.
+
+    Args:
+        window: its whole width.
+        sliding: if false, the sequence is cut into fixed chunks of `window` tokens that read only themselves.
+        rotary: turn queries and keys by their position.
+    """
+
+    version = 1
+    capabilities = Capabilities(causal=True, block_causal=True, padding=True, pos=True, linear=True)
+
+    def __init__(self, site: Site, window: int = 512, sliding: bool = True, rotary: bool = False) -> None:
+        super().__init__(site, rotary)
+        if window < 1:
+            raise UsageError(f"window must be at least 1, not {window}")
+        self.window, self.sliding = window, sliding
+        self.back = window // 2 if sliding and site.causal is not True else window - 1
+        self.ahead = 0 if site.causal is True else self.back
+        self.capabilities = replace(self.capabilities, caveat=same_as_attention(site, self.back + 1, f"{window=}"))
+
+    def honours_prefix(self) -> bool:
+        return not self.site.causal
+
+    def mix(self, x: Tensor, layout: Layout, state: State) -> tuple[Tensor, State]:
+        seen = state.seen if state else x.new_zeros(len(x), dtype=torch.long)
+        q, k, v = self.project(x, layout, seen)
+        keep, at = real_tokens(x, layout.keep), positions(x, layout.keep, seen)
+        if state is not None:
+            earlier = state[:2] if state else [k.new_zeros(len(x), self.back, self.site.dim)] * 2
+            keys, values = (torch.cat([old, merge(new)], dim=1) for old, new in zip(earlier, (k, v), strict=True))
+            state = Recent(
+                latest(keys, layout.keep, self.back), latest(values, layout.keep, self.back), seen + keep.sum(1)
+            )
+            k, v = self.split(keys), self.split(values)
+            then = seen[:, None] + torch.arange(-self.back, 0, device=x.device)
+            keep, at = torch.cat([then >= 0, keep], dim=1), torch.cat([then, at], dim=1)
+
+        o = self.read_band(q, k, v, keep, at, x, layout)
+        if P := layout.prefix:
+            o = torch.cat([self.read(q[:, :, :P], k, v, keep[:, None, None]), o[:, :, P:]], dim=2)
+        return self.out(merge(o)), state
+
+    def read_band(self, q: Tensor, k: Tensor, v: Tensor, keep: Tensor, at: Tensor, x: Tensor, layout: Layout) -> Tensor:
+        """The queries stand for the last N of the M keys, whose `keep` and positions `at` are [B, M]."""
+        (B, _, N, _), M, P = q.shape, k.shape[2], layout.prefix
+        index, size = torch.arange(M, device=q.device), min(TILE, N)
+        t = in_chunks(index[None, None, M - N :, None], size, M - 1)[0, 0]  # [tiles, size, 1]
+        width = min(self.back + size + self.ahead, M - P)
+        band = (t[:, 0] - self.back).clamp(P, M - width) + index[:width]
+        listed = torch.cat([index[:P].expand(len(t), -1), band], dim=1)  # [tiles, keys]
+
+        j = listed[:, None]
+        near = (t - j <= self.back) & (j - t <= self.ahead)
+        if not self.sliding:
+            near = near & (at[:, t] // self.window == at[:, j] // self.window)
+        if self.site.causal == "block":
+            near = near & (j - (M - N) <= last_readable(x, layout, "block")[:, t - (M - N)])
+        allowed = (near | (j < P)) & keep[:, j]  # [B, tiles, size, keys]
+
+        q, k, v = (
+            part.transpose(1, 2).flatten(0, 1) for part in (in_chunks(q, size), k[:, :, listed], v[:, :, listed])
+        )
+        o = self.read(q, k, v, allowed.flatten(0, 1)[:, None])
+        return o.unflatten(0, (B, len(t))).transpose(1, 2).flatten(2, 3)[:, :, :N]

@@ -1,0 +1,1 @@
+"""Test a mixer against what it claims."""

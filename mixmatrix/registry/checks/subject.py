@@ -1,0 +1,150 @@
+"""A mixer under test, the inputs that it is tried on, and how two outputs are compared."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mixmatrix.mixers.base import Capabilities, Mixer
+from mixmatrix.mixers.layout import Layout
+from mixmatrix.mixers.site import Site
+from mixmatrix.registry.catalog import Plugin
+from mixmatrix.registry.pairing import pair
+from mixmatrix.registry.seeding import reseed
+
+TOLERANCE = 1e-4  # of the output's size; float32 rounding, an FFT's included, usually stays well below it
+SHORT, LONG = 17, 1100  # tokens; past the chunks and thresholds that mixers commonly have
+MODES = ("evaluation", "training")
+
+
+class Broken(Exception):
+    """A small case that breaks a rule, and by how much if that can be said."""
+
+    def __init__(self, case: str, gap: float = math.inf) -> None:
+        super().__init__(case)
+        self.gap = gap
+
+
+@dataclass(frozen=True)
+class Case:
+    """The shape of an input."""
+
+    length: int
+    grid: tuple[int, ...] | None = None
+    prefix: int = 0
+    block: int | None = None
+    context: int | None = None  # tokens in it
+
+    @classmethod
+    def of(cls, x: Tensor, layout: Layout) -> "Case":
+        context = None if layout.context is None else layout.context.shape[1]
+        return cls(x.shape[1], layout.grid, layout.prefix, layout.block, context)
+
+    @classmethod
+    def near(cls, length: int, site: Site, prefix: int = 0, side: int = 3) -> "Case":
+        """Of at most `length` tokens, or one row of a grid. A block is a frame, or else three tokens."""
+        frame = (side,) * (site.grid_dims - 1)
+        rows = max((length - prefix) // math.prod(frame), 1)
+        block = (math.prod(frame) if frame else 3) if site.causal == "block" else None
+        total = prefix + rows * math.prod(frame)
+        return cls(total, (rows, *frame) if frame else None, prefix, block, total + 2 if site.cross else None)
+
+    def __str__(self) -> str:
+        text = f"a grid of {' x '.join(map(str, self.grid))}" if self.grid else f"{self.length - self.prefix} tokens"
+        text += f" after {self.prefix} prefix token{'s' * (self.prefix > 1)}" if self.prefix else ""
+        text += f" in blocks of {self.block}" if self.block else ""
+        return text + (f" reading a context of {self.context}" if self.context else "")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A plugin at a site, with the bridges that it would have there, and with its weights shaken."""
+
+    plugin: Plugin
+    options: Mapping[str, Any]
+    site: Site
+    cases: tuple[Case, ...]  # the shortest first
+    uses: frozenset[str]  # of those that a `Slot` can name
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    thorough: bool = True  # if not, only what a training run relies on is asked
+
+    def build(self, noise: float | None = None, seed: int = 0) -> Mixer:
+        """Several mixers start silent, and would pass any test for that reason alone."""
+        noise = self.noise if noise is None else noise
+        reseed("check", "weights", seed)
+        mixer = pair(self.plugin, self.options, self.site, adapt=True, uses=self.uses)
+        with torch.no_grad():
+            for weight in mixer.parameters():
+                fan_in = weight[0].numel() if weight.ndim > 1 and len(weight) else 1
+                weight.add_(torch.randn_like(weight), alpha=noise / math.sqrt(max(fan_in, 1)))
+        return (mixer.double() if self.dtype == torch.float64 else mixer).to(self.device).eval()
+
+    @functools.cached_property
+    def mixer(self) -> Mixer:
+        """In evaluation mode."""
+        return self.build()
+
+    @functools.cached_property
+    def capabilities(self) -> Capabilities:
+        return self.build(noise=0).capabilities
+
+    def tokens(self, batch: int, length: int) -> Tensor:
+        return torch.randn(batch, length, self.site.dim).to(self.device, self.dtype)
+
+    def inputs(self, case: Case, batch: int) -> tuple[Tensor, Layout]:
+        reseed("check", "inputs", case.length, batch)
+        context = None if case.context is None else self.tokens(batch, case.context)
+        layout = Layout(grid=case.grid, prefix=case.prefix, block=case.block, context=context)
+        return self.tokens(batch, case.length), layout
+
+    @torch.no_grad()
+    def output(self, x: Tensor, layout: Layout, mode: str = "evaluation", seed: int = 0) -> Tensor:
+        """In training mode it is a fresh mixer's, so that running statistics repeat. So does dropout, for one seed."""
+        mixer = self.build().train() if mode == "training" else self.mixer
+        reseed("check", "pass", seed, device=self.device)
+        return mixer(x.clone(), layout)
+
+    def with_max_len(self, max_len: int) -> "Subject":
+        return replace(self, site=replace(self.site, max_len=max_len))
+
+    @functools.cached_property
+    def noise(self) -> float:
+        """Some weights have a valid range, outside which the output is not finite."""
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            for noise in (0.5, 0.05):
+                if self.build(noise)(*self.inputs(self.cases[0], 2)).isfinite().all():
+                    return noise
+        return 0
+
+
+def gaps(actual: Tensor, expected: Tensor) -> Tensor:
+    """The largest difference at each of the tokens [..., D], as a share of their size. Infinite where not finite."""
+    size = expected.double().square().mean().sqrt().clamp(min=1e-30)
+    return ((actual.double() - expected).abs().amax(-1) / size).nan_to_num(math.inf, math.inf)
+
+
+def require_same(actual: Tensor, expected: Tensor, said: str | Sequence[str], watched: Tensor | None = None) -> None:
+    """Over the `watched` [B, N] tokens. `said` words what was done, to all rows or to each."""
+    if watched is None:
+        watched = torch.ones_like(expected[..., 0], dtype=torch.bool)
+    if not watched.any():
+        return
+    found = gaps(actual[watched].cpu(), expected[watched].cpu())
+    if (gap := float(found.max())) > TOLERANCE:
+        row, token = watched.nonzero()[int(found.argmax())].tolist()
+        effect = "made the output not finite" if math.isinf(gap) else f"moved the output by {gap:.2g} of its size"
+        raise Broken(f"{said if isinstance(said, str) else said[row]} {effect} at token {token}", gap)
+
+
+def differs(actual: Tensor, other: Tensor) -> bool:
+    return bool(gaps(actual.cpu(), other.cpu()).max() > TOLERANCE)
+
+
+def disturbed(x: Tensor, untouched: Tensor) -> Tensor:
+    """`x` with other tokens, of another mean and spread, wherever `untouched` [B, N] is False."""
+    return torch.where(untouched[..., None], x, 1 + 2 * torch.randn_like(x))

@@ -1,0 +1,203 @@
+"""Every rule at every kind of site that a mixer accepts."""
+
+import contextlib
+import random
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from mixmatrix.errors import CheckFailed, Unsupported, UsageError, one_line
+from mixmatrix.mixers.site import Site
+from mixmatrix.registry.bridges import unbridged
+from mixmatrix.registry.catalog import MIXERS, Plugin
+from mixmatrix.registry.checks import measures
+from mixmatrix.registry.checks.subject import LONG, SHORT, Case, Subject
+from mixmatrix.registry.checks.verdicts import breach, explained
+from mixmatrix.registry.options import check_options
+from mixmatrix.registry.pairing import pair
+from mixmatrix.registry.rules import RULES, rules_for
+
+SITES: dict[str, dict[str, Any]] = {
+    "sequence": {},
+    "image": {"grid_dims": 2},
+    "causal": {"causal": True},
+    "block-causal": {"causal": "block"},
+    "video": {"causal": "block", "grid_dims": 3},
+    "cross": {"cross": True},
+}
+STREAMED = (64, 1024)
+
+
+@dataclass(frozen=True)
+class Result:
+    rule: str
+    site: str
+    status: Literal["holds", "broken", "declared"]
+    detail: str = ""  # the case that breaks the rule, or the reason for the exception
+    cause: BaseException | None = field(default=None, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Check:
+    """One rule at one site. Calling it raises `CheckFailed` if the rule is broken and no exception is declared."""
+
+    rule: str
+    site: str
+    subject: Subject = field(repr=False)
+
+    def __str__(self) -> str:
+        return f"{self.subject.plugin.name}-{self.site}-{self.rule}".replace(", ", "-").replace(" ", "")
+
+    def __call__(self) -> None:
+        _raise_for(self.subject.plugin.name, [self.result()])
+
+    def result(self) -> Result:
+        if reason := self.subject.capabilities.exceptions.get(self.rule):
+            return Result(self.rule, self.site, "declared", reason)
+        with _own_randomness():
+            broken = breach(self.subject, self.rule)
+        if broken is None:
+            return Result(self.rule, self.site, "holds")
+        return Result(self.rule, self.site, "broken", explained(self.rule, broken), broken.__cause__)
+
+
+@dataclass(frozen=True)
+class Report:
+    results: list[Result]
+    measured: dict[str, str]
+
+
+def mixer_checks(name: str, *, dim: int = 32, heads: int = 2, device: str = "cpu", **options: Any) -> list[Check]:
+    """The checks that a mixer's capabilities choose, for `pytest.mark.parametrize("check", ..., ids=str)`."""
+    with _own_randomness():
+        subjects = _subjects(MIXERS.get(name), options, Site(dim=dim, heads=heads), device)
+        return [
+            Check(rule, site, subject)
+            for site, subject in subjects.items()
+            for rule in rules_for(subject.site, subject.uses, subject.capabilities)
+        ]
+
+
+def check_mixer(name: str, *, dim: int = 32, heads: int = 2, device: str = "cpu", **options: Any) -> Report:
+    """Test the mixer registered as `name`, with these options, against what it claims.
+
+    Raises `CheckFailed`, naming each rule that is broken. Otherwise returns the results, and what was measured.
+    """
+    report = examine(mixer_checks(name, dim=dim, heads=heads, device=device, **options))
+    _raise_for(name, report.results)
+    return report
+
+
+def examine(checks: list[Check]) -> Report:
+    """At a site where even the shapes fail, the other rules would only repeat that."""
+    results: list[Result] = []
+    unusable = set()
+    for check in checks:
+        if check.site not in unusable:
+            results.append(result := check.result())
+            if result.rule == "shapes" and result.status == "broken":
+                unusable.add(check.site)
+    return Report(results, measure({check.site: check.subject for check in checks if check.site not in unusable}))
+
+
+def measure(subjects: Mapping[str, Subject]) -> dict[str, str]:
+    found = {}
+    main, causal = subjects.get("sequence") or subjects.get("causal"), subjects.get("causal")
+    ways = {
+        "reach": (main, measures.reach),
+        "permutation equivariant": (main, lambda s: "yes" if measures.is_permutation_equivariant(s) else "no"),
+        "state": (causal, _state),
+        "cost": (main, measures.growth),
+    }
+    for name, (subject, way) in ways.items():
+        if subject is not None:
+            try:
+                with _own_randomness():
+                    found[name] = way(subject)
+            except Exception as error:
+                found[name] = f"not measured: it raised {one_line(error)}"
+    return found
+
+
+def first_breaches(results: list[Result]) -> list[Result]:
+    """One for each broken rule."""
+    broken = [result for result in reversed(results) if result.status == "broken"]
+    first = {result.rule: result for result in broken}
+    return [first[rule] for rule in RULES if rule in first]
+
+
+def _state(subject: Subject) -> str:
+    short, long = measures.state_sizes(subject, STREAMED)
+    if short == long:
+        return f"fixed: {short:,} numbers"
+    how = "" if unbridged(subject.mixer).streams else ", since it has no step and is recomputed"
+    return f"grows by {(long - short) / (STREAMED[1] - STREAMED[0]):.0f} numbers a token{how}"
+
+
+def _subjects(plugin: Plugin, options: Mapping[str, Any], base: Site, device: str) -> dict[str, Subject]:
+    """The sites that it takes with no adapting, in the first layer and, if that makes another mixer, the second."""
+    subjects: dict[str, Subject] = {}
+    options, refusals = check_options(plugin, options), []
+    for kind, fields in SITES.items():
+        for layer in (0, 1):
+            site = replace(base, max_len=LONG + 2, depth=2, layer=layer, **fields)
+            try:
+                can = pair(plugin, options, site, adapt=False, uses=()).capabilities
+            except (Unsupported, UsageError) as error:
+                refusals.append(error)
+                continue
+            except Exception as error:
+                raise CheckFailed(f"{plugin.name} cannot be built at {_a(kind)} site: {one_line(error)}") from error
+            if site.grid_dims > 1 and not can.grid:
+                continue
+            uses = {"keep", "step", *(use for use in ("pos", "mask") if getattr(can, use))}
+            prefix = int(kind == "image")
+            cases = Case.near(SHORT + 10 * (kind == "video"), site, prefix), Case.near(LONG, site, prefix, side=7)
+            subject = Subject(plugin, options, site, cases, frozenset(uses), _device(device))
+            if layer == 0 or kind not in subjects or not _is_the_same(subjects[kind], subject):
+                subjects[kind + (", layer 1" if layer else "")] = subject
+    if not subjects:
+        raise UsageError(str(refusals[0]))
+    return subjects
+
+
+def _is_the_same(first: Subject, second: Subject) -> bool:
+    """Whether the second computes what the first does, given its weights."""
+    with contextlib.suppress(Exception), torch.no_grad():
+        twin = second.build()
+        twin.load_state_dict(first.mixer.state_dict())
+        x, layout = first.inputs(first.cases[0], 2)
+        return torch.equal(twin(x.clone(), layout), first.mixer(x.clone(), layout))
+    return False
+
+
+def _device(name: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, NotImplementedError) as error:
+        raise UsageError(f"the device {name!r} cannot be used: {one_line(error)}") from error
+
+
+def _a(kind: str) -> str:
+    return f"{'an' if kind.startswith('image') else 'a'} {kind}"
+
+
+def _raise_for(name: str, results: list[Result]) -> None:
+    if broken := first_breaches(results):
+        lines = [f"{name} ({result.site}) {result.detail}." for result in broken]
+        raise CheckFailed("\n".join(lines)) from broken[0].cause
+
+
+@contextlib.contextmanager
+def _own_randomness() -> Iterator[None]:
+    """The checks seed the global generators, and the caller's streams must go on as they were."""
+    python, numpy = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(), torch.enable_grad():
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
