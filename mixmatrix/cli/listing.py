@@ -1,23 +1,26 @@
 """`mixmatrix list`."""
 
-import contextlib
+import functools
 import inspect
-import io
+import itertools
 import json
 import tempfile
 from pathlib import Path
 
 from mixmatrix.cli.output import console, table
-from mixmatrix.errors import Unsupported, UsageError, one_line, unknown
+from mixmatrix.errors import UsageError, one_line, unknown
 from mixmatrix.matrix.cells import Cell, Setup
 from mixmatrix.matrix.contenders import resolve_contenders
-from mixmatrix.matrix.events import Outcome
+from mixmatrix.matrix.events import Event, Outcome
+from mixmatrix.matrix.processes import Work, run_in_processes, start_server
 from mixmatrix.matrix.progress import say
 from mixmatrix.matrix.spec import Entry
 from mixmatrix.matrix.validation import flattened
+from mixmatrix.registry.bridges import Bridge
 from mixmatrix.registry.catalog import MIXERS, TASKS
 from mixmatrix.registry.loading import load_plugins
 from mixmatrix.registry.options import declared_options
+from mixmatrix.tasks.cores import usable_cores
 
 
 def list_command(name: str | None, plugins: list[str]) -> None:
@@ -81,36 +84,50 @@ def _list_tasks(scratch: Path) -> list[Setup]:
 
 
 def _list_pairs(mixers: list[str], setups: list[Setup], scratch: Path) -> None:
+    fits = _fits(mixers, setups, scratch)
     rows, notes = table("pairs", *(setup.task.name for setup in setups)), []
     for mixer in mixers:
-        verdicts = {setup.task.name: _verdict(mixer, setup, scratch) for setup in setups}
-        rows.add_row(mixer, *(verdict for verdict, _ in verdicts.values()))
-        for reason in dict.fromkeys(reason for _, reason in verdicts.values() if reason):
-            notes.append(f"{','.join(task for task in verdicts if verdicts[task][1] == reason)}/{mixer}: {reason}")
+        own = {setup.task.name: fits[mixer, setup.task.name] for setup in setups}
+        rows.add_row(mixer, *map(_word, own.values()))
+        reasons = {task: fit.reason or "; ".join(fit.marks) for task, fit in own.items()}
+        for reason in dict.fromkeys(filter(None, reasons.values())):
+            notes.append(f"{','.join(task for task in reasons if reasons[task] == reason)}/{mixer}: {reason}")
     console().print(rows)
     for note in notes:
         console().print(note, soft_wrap=True)
 
 
-def _verdict(mixer: str, setup: Setup, scratch: Path) -> tuple[str, str]:
-    """Only a plugin is also checked against the rules, which the built-in mixers are tested to keep."""
-    from mixmatrix.matrix.preflight import build, marks_of, preflight
-
-    try:
-        contenders, _ = resolve_contenders([Entry(name=mixer)], {}, scratch)
-        cell = Cell(setup, contenders[0], 0)
-        if MIXERS.get(mixer).built_in:
-            fit = Outcome("finished", marks=tuple(marks_of(build(cell, True)[0])))
-        else:
-            with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-                fit = preflight(cell, True, 1, lambda event: None)
-    except Unsupported as error:
-        return "unsupported", str(error)
-    except Exception as error:
-        return "failed", one_line(error)
+def _word(fit: Outcome) -> str:
     if fit.status != "finished":
-        return fit.status, fit.reason
-    return "adapted" if fit.marks else "yes", "; ".join(fit.marks)
+        return fit.status
+    adapted = {bridge.note for bridge in Bridge.__subclasses__()}.intersection(fit.marks)
+    return "adapted" if adapted else "marked" if fit.marks else "yes"
+
+
+def _fits(mixers: list[str], setups: list[Setup], scratch: Path) -> dict[tuple[str, str], Outcome]:
+    """A built-in mixer is only paired. A plugin is also checked, in a process that it may crash."""
+    from mixmatrix.matrix.preflight import paired, preflight
+
+    fits, works = {}, {}
+    for mixer, setup in itertools.product(mixers, setups):
+        pair = mixer, setup.task.name
+        try:
+            cell = Cell(setup, resolve_contenders([Entry(name=mixer)], {}, scratch)[0][0], 0)
+            if MIXERS.get(mixer).built_in:
+                fits[pair] = paired(cell)
+            else:
+                works[pair] = Work(functools.partial(preflight, cell, False, 1), scratch / f"{len(works)}.txt")
+        except Exception as error:
+            fits[pair] = Outcome("failed", one_line(error))
+
+    def handle(index: int, event: Event) -> None:
+        if isinstance(event, Outcome):
+            fits[list(works)[index]] = event
+
+    if works:
+        start_server([setup.task.name for setup in setups])
+        run_in_processes(list(works.values()), handle, usable_cores())
+    return fits
 
 
 def _show_task(name: str) -> None:

@@ -53,7 +53,7 @@ def preflight(cell: Cell, live: bool, cores: int, emit: Emit) -> Outcome:
             return Outcome("failed", reason)
 
         slots = slots_of(model).values()
-        marks = marks_of(model)
+        marks = _marks(model)
         read_from_prefix = [subject for slot, subject in subjects.items() if "prefix" in slot.uses]
         if read_from_prefix and not any(map(writes_to_prefix, read_from_prefix)):
             marks.append("cannot write to the class token, which is what the model reads")
@@ -61,7 +61,15 @@ def preflight(cell: Cell, live: bool, cores: int, emit: Emit) -> Outcome:
         return Outcome("finished", metrics=sizes, marks=tuple(marks), bridges=tuple(bridges_in_use(model, exact=True)))
 
 
-def marks_of(model: Task) -> list[str]:
+def paired(cell: Cell) -> Outcome:
+    """Whether the mixer fits, with nothing checked."""
+    try:
+        return Outcome("finished", marks=tuple(_marks(build(cell, True)[0])))
+    except Unsupported as error:
+        return Outcome("unsupported", str(error))
+
+
+def _marks(model: Task) -> list[str]:
     """The ways in which the model is not simply the task's with this mixer, as far as they are declared."""
     slots, marks = slots_of(model).values(), bridges_in_use(model, exact=False)
     for slot in slots:

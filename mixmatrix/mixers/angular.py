@@ -18,7 +18,7 @@ from mixmatrix.mixers.layout import Layout
 from mixmatrix.mixers.ordered import Ordered
 from mixmatrix.mixers.projections import Projected, merge
 from mixmatrix.mixers.site import Site
-from mixmatrix.mixers.tokens import NEVER, readable, wide
+from mixmatrix.mixers.tokens import NEVER, full_precision, readable, wide
 
 
 class Angular(Ordered, Projected):
@@ -52,13 +52,14 @@ class Angular(Ordered, Projected):
         read, S = kernel_sums(F.normalize(q, dim=-1), F.normalize(k, dim=-1), v, layout, self.site.causal, S)
         y = v / 2 + read / math.pi
         if self.auxiliary:
-            y = y + self.sparse_softmax(q, k, readable(x, layout, self.site.causal)) @ v
+            with full_precision(x):
+                y = y + self.sparse_softmax(q, k, readable(x, layout, self.site.causal)) @ v
 
         head_of = torch.arange(self.site.dim, device=x.device) // self.head_dim
         local, past = self.convolution(values, layout, past, head_of)
         return self.out((merge(F.normalize(y, dim=-1)) + local).to(x.dtype)), (S, past)
 
     def sparse_softmax(self, q: Tensor, k: Tensor, allowed: Tensor | None) -> Tensor:
-        scores = wide(q @ k.mT) / math.sqrt(self.head_dim)
+        scores = q / math.sqrt(self.head_dim) @ k.mT
         weights = (scores if allowed is None else torch.where(allowed[:, None], scores, NEVER)).softmax(-1)
         return weights * (weights > 0.02)

@@ -13,7 +13,7 @@ from torch import Tensor
 from mixmatrix.errors import UsageError
 from mixmatrix.mixers.attention import Attention, same_as_attention
 from mixmatrix.mixers.site import Site
-from mixmatrix.mixers.tokens import NEVER, wide
+from mixmatrix.mixers.tokens import NEVER, full_precision, wide
 
 
 class KNN(Attention):
@@ -39,9 +39,10 @@ class KNN(Attention):
             return super().read(q, k, v, allowed, is_causal)
         if is_causal:
             allowed = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril()
-        scores = wide(q @ k.mT) / math.sqrt(self.head_dim)
-        if allowed is not None:
-            scores = torch.where(allowed, scores, NEVER)
-        best, index = scores.topk(self.topk, sorted=False)
-        weights = F.dropout(torch.where(best > NEVER, best.softmax(-1), 0), self.site.dropout, self.training)
-        return torch.zeros_like(scores).scatter(-1, index, weights).to(v.dtype) @ v
+        with full_precision(q):  # half precision would tie many of the scores
+            scores = wide(q) / math.sqrt(self.head_dim) @ wide(k).mT
+            if allowed is not None:
+                scores.masked_fill_(~allowed, NEVER)
+            best, index = scores.topk(self.topk, sorted=False)
+            weights = F.dropout(torch.where(best > NEVER, best.softmax(-1), 0), self.site.dropout, self.training)
+            return (torch.zeros_like(scores).scatter_(-1, index, weights) @ wide(v)).to(v.dtype)

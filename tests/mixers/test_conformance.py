@@ -34,7 +34,7 @@ MEASURED = {
 }
 FORMS = [
     ("pom", {"rotary": True, "gate_heads": 4, "groups": 2}),
-    ("padre", {"rational": True, "degree": 3}),
+    ("padre", {"rational": True, "degree": 3, "kernel": 3}),
     ("plga", {"constant": True}),
     ("enhanced", {"multiscale": False}),
     ("enhanced", {"batch_norm": True}),
