@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from mixmatrix.matrix.records import Record
 from mixmatrix.matrix.runner import Runner, prepared
 from mixmatrix.matrix.spec import read_matrix
-from mixmatrix.report.views import publish_views
+from mixmatrix.report.publishing import publish
 
 if TYPE_CHECKING:
     import pandas
@@ -29,6 +29,11 @@ def run(
     name: str | None = None,
     store: PathLike | None = None,
     debug: bool = False,
+    sweep: Mapping[str, Sequence[Any]] | None = None,
+    match: str | None = None,
+    tune: bool | Mapping[str, Any] | None = None,
+    margin: str | float | Mapping[str, str | float] | None = None,
+    baseline: str | None = None,
 ) -> "pandas.DataFrame":
     """Run a matrix as `mixmatrix run` does, and return a row for each cell.
 
@@ -46,6 +51,11 @@ def run(
         "jobs": jobs,
         "name": name,
         "store": store and os.fspath(store),
+        "sweep": sweep,
+        "match": match,
+        "tune": tune,
+        "margin": margin,
+        "baseline": baseline,
     }
     with prepared(read_matrix(matrix, flags), debug) as runner:
         records = run_and_publish(runner)
@@ -57,5 +67,5 @@ def run(
 
 def run_and_publish(runner: Runner) -> list[Record]:
     records = runner.run()
-    publish_views(runner.store, runner.store.experiment(runner.matrix.experiment))
+    publish(runner.store, runner.matrix.experiment, runner.matrix.baseline)
     return records

@@ -12,7 +12,8 @@ from mixmatrix.audit.verdict import Verdict, figures, judge
 from mixmatrix.errors import UsageError
 from mixmatrix.matrix.checkpoint import load_checkpoint, restore
 from mixmatrix.matrix.devices import device_of
-from mixmatrix.matrix.records import TAG, Record, log_metrics
+from mixmatrix.matrix.recording import log_metrics
+from mixmatrix.matrix.records import TAG, Record
 from mixmatrix.matrix.setups import describe_data
 from mixmatrix.matrix.store import Store
 from mixmatrix.mixers.plga import PLGA
@@ -57,7 +58,7 @@ def audit_run(store: Store, record: Record, prompts: int, tokens: int, data: str
 
 
 def _trained_model(store: Store, record: Record) -> LanguageModelling:
-    name = f"{record.task}/{record.label}/{record.seed}"
+    name = record.name
     if record.task != "text" or "plga" not in record.mixer.split("+"):
         raise UsageError(f"the audit is of plga on the task text, and {name} is {record.mixer} on {record.task}")
     if record.status != "finished":

@@ -27,6 +27,20 @@ def matrix_from(
     return read_matrix(file, {**flags, **plain})
 
 
+def terms_from(
+    sweep: list[str] | None, tune: bool, rates: str | None, share: float | None, margins: list[str] | None
+) -> dict[str, Any]:
+    """The flags that set the terms of the comparison, as the keys of a matrix file."""
+    swept = _assignments("--sweep", sweep, "padre.degree=2,3,4")
+    lists = {key: text if text.startswith("[") else f"[{text}]" for key, text in swept.items()}
+    by_task = [margin if "=" in margin else f"all={margin}" for margin in margins or ()]
+    return {
+        "sweep": {key: parse_value(text, f"--sweep {key}") for key, text in lists.items()},
+        "tune": {"rates": rates, "share": share} if tune or (rates, share) != (None, None) else None,
+        "margin": _assignments("--margin", by_task, "text=0.02"),
+    }
+
+
 def settings_from(given: list[str] | None, example: str) -> dict[str, Any]:
     return {key: parse_value(value, f"--set {key}") for key, value in _assignments("--set", given, example).items()}
 

@@ -108,7 +108,8 @@ def _fits(mixers: list[str], setups: list[Setup], scratch: Path) -> dict[tuple[s
     """A built-in mixer is only paired. A plugin is also checked, in a process that it may crash."""
     from mixmatrix.matrix.preflight import paired, preflight
 
-    fits, works = {}, {}
+    fits: dict[tuple[str, str], Outcome] = {}
+    works: dict[tuple[str, str], Work] = {}
     for mixer, setup in itertools.product(mixers, setups):
         pair = mixer, setup.task.name
         try:

@@ -39,12 +39,17 @@ Settings = Annotated[
 StorePlace = Annotated[
     str | None, _option("FOLDER_OR_URI", "By default MLFLOW_TRACKING_URI, or else ./mixmatrix-runs.", "--store")
 ]
+Baseline = Annotated[str | None, _option("LABEL", "What the others are judged against. By default attention.")]
 Latest = Annotated[str | None, _option("NAME", "The matrix. By default the one that ran last.")]
 
 
 class Format(enum.StrEnum):
     table = "table"
+    md = "md"
+    csv = "csv"
     json = "json"
+    latex = "latex"
+    html = "html"
 
 
 def _print_version(asked: bool) -> None:
@@ -70,6 +75,15 @@ def run(
     plugins: Plugins = None,
     data: Data = None,
     settings: Settings = None,
+    sweep: Annotated[list[str] | None, _option("KEY=A,B", "Try each value of a setting or option. Repeatable.")] = None,
+    match: Annotated[str | None, _option("params|macs", "Size each mixer's blocks to the baseline's.")] = None,
+    tune: Annotated[bool, typer.Option("--tune", help="Search the same learning rates for every mixer first.")] = False,
+    tune_rates: Annotated[str | None, _option("A,B", "Those rates. By default 0.1 to 10 times the task's.")] = None,
+    tune_share: Annotated[float | None, _option("SHARE", "Of the steps, for each trial. By default 1.")] = None,
+    margin: Annotated[
+        list[str] | None, _option("[TASK=]MARGIN", "Test if mixers match the baseline within this: 0.02, or 2%.")
+    ] = None,
+    baseline: Baseline = None,
     jobs: Annotated[int | None, _option("N", "Cells at once. By default one a core for small cells, else 1.")] = None,
     name: Annotated[str | None, _option("NAME", "The MLflow experiment. By default the preset's name.")] = None,
     store: StorePlace = None,
@@ -77,10 +91,11 @@ def run(
     debug: Annotated[bool, typer.Option("--debug", help="Run in this process, so that a debugger works.")] = False,
 ) -> None:
     """Train every mixer on every task, and print the comparison."""
-    from mixmatrix.cli.flags import matrix_from
+    from mixmatrix.cli.flags import matrix_from, terms_from
 
     plain = {"preset": preset, "seeds": seeds, "jobs": jobs, "name": name, "store": store}
-    asked = matrix_from(matrix, mixers, tasks, plugins, data, settings, plain)
+    terms = terms_from(sweep, tune, tune_rates, tune_share, margin) | {"match": match, "baseline": baseline}
+    asked = matrix_from(matrix, mixers, tasks, plugins, data, settings, plain | terms)
 
     from mixmatrix.cli.run import run_command
 
@@ -102,14 +117,15 @@ def ui(
 @app.command()
 def report(
     name: Latest = None,
-    store: StorePlace = None,
-    format: Annotated[Format, typer.Option(help="How to write it.")] = Format.table,
+    stores: Annotated[list[str] | None, _option("FOLDER_OR_URI", "Repeat it to merge stores.", "--store")] = None,
+    format: Annotated[Format | None, typer.Option(help="By default as -o's suffix says, or else a table.")] = None,
+    baseline: Baseline = None,
     output: Annotated[Path | None, _option("FILE", "Write to a file and not to stdout.", "--output", "-o")] = None,
 ) -> None:
     """Print the comparison from the store."""
     from mixmatrix.cli.report import report_command
 
-    report_command(store, name, format.value, output)
+    report_command(stores or [None], name, format and format.value, output, baseline)
 
 
 @app.command("list")

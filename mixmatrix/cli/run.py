@@ -8,6 +8,8 @@ from mixmatrix.matrix.progress import say
 from mixmatrix.matrix.runner import Runner, prepared
 from mixmatrix.matrix.spec import Matrix
 from mixmatrix.matrix.store import Store, without_credentials
+from mixmatrix.matrix.sweeps import worded
+from mixmatrix.report.comparison import compare
 from mixmatrix.report.table import print_table
 
 
@@ -18,7 +20,7 @@ def run_command(matrix: Matrix, dry_run: bool, debug: bool) -> int:
             _list_cells(runner)
             return int(any(fit.outcome.status == "failed" for fit in runner.fits.values()))
         records = run_and_publish(runner)
-    print_table(matrix.experiment, records, console())
+    print_table(compare(matrix.experiment, records, matrix.baseline), console())
     say(f"\nCompare the runs in MLflow: {_ui_command(runner.store)}")
     return int(any(record.status in ("failed", "diverged") for record in records))
 
@@ -33,9 +35,15 @@ def _list_cells(runner: Runner) -> None:
         if record := runner.finished.get(cell):
             parameters, state = float(record.parameters or 0), "finished earlier"
         else:
-            fit = runner.fits[cell].outcome
+            fit = runner.fits[cell.pair].outcome
             parameters = fit.metrics.get("cost/parameters", 0)
-            state = "; ".join(["to train", *fit.marks]) if fit.status == "finished" else f"{fit.status}: {fit.reason}"
+            state = (
+                "; ".join(["to train", *filter(None, [worded(fit.changes)]), *fit.marks])
+                if fit.status == "finished"
+                else f"{fit.status}: {fit.reason}"
+            )
         dataset = cell.setup.dataset + (" (sample data)" if cell.setup.sample else "")
         cells.add_row(cell.title, dataset, f"{parameters:,.0f}" if parameters else "", state)
     console().print(cells)
+    if trials := [trial for grid in runner.trials(runner.pending).values() for trial in grid]:
+        console().print(f"Before these, up to {len(trials)} trials choose the learning rates.")

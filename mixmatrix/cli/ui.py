@@ -13,17 +13,15 @@ from typing import Any
 
 from mixmatrix.errors import UsageError
 from mixmatrix.matrix.progress import say
-from mixmatrix.matrix.store import Store, without_credentials
-from mixmatrix.report.views import VIEWS, link, publish_views
-
-HOST, USUAL_PORT = "127.0.0.1", 5000
+from mixmatrix.matrix.store import HOST, USUAL_PORT, Store, without_credentials
+from mixmatrix.report.views import VIEWS, current_records, link, publish_views, report_page
 
 
 def serve(location: str | None, name: str | None, port: int | None) -> int:
     """Runs until interrupted, and returns the exit status."""
     store = Store(location)
     experiment = store.experiment(name)
-    publish_views(store, experiment)
+    publish_views(store, experiment, current_records(store, experiment))
     if store.uri.startswith(("http://", "https://")):  # a tracking server is its own UI
         _print_links(str(store), experiment)
         return 0
@@ -58,6 +56,8 @@ def serve(location: str | None, name: str | None, port: int | None) -> int:
 def _print_links(server: str, experiment: Any) -> None:
     for view in VIEWS:
         print(f"{view + ':':8}{link(server, experiment, view)}", flush=True)
+    if page := report_page(experiment):
+        say(f"The report, with intervals and verdicts: {server.rstrip('/')}/{page}")
 
 
 def _free_port(asked: int | None) -> int:

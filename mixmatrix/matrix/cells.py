@@ -1,10 +1,11 @@
 """A cell is one task, one contender, one seed and, in a cross-validation, one fold, described completely."""
 
+import copy
 import hashlib
 import json
 import pickle
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,7 +44,22 @@ class Contender:
 
     @property
     def identity(self) -> str:
-        return _hash([(choice.mixer.name, choice.mixer.version, choice.options) for choice in self.pattern])
+        return short_hash([(choice.mixer.name, choice.mixer.version, choice.options) for choice in self.pattern])
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What the blocks that hold each mixer are sized to."""
+
+    measure: str  # "params" or "macs"
+    baseline: Contender
+    mlp_setting: str
+
+
+@dataclass(frozen=True)
+class Tuning:
+    rates: tuple[float, ...]  # rising
+    steps: int  # of a trial
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,11 +80,28 @@ class Setup:
     fold: int | None
     notes: tuple[str, ...]
     data_file: Path
+    samples: Mapping[str, int] = field(default_factory=dict)  # in each split
+    departures: tuple[str, ...] | None = None  # the decisive settings that are not the preset's
+    variant: str = ""  # the swept settings with their values
+    family: str = ""  # shared by the variants that differ in nothing else
+    budget: Budget | None = None
+    tuning: Tuning | None = None
+    margin: Mapping[str, Any] | None = None  # within which a mixer matches the baseline; no part of the identity
+
+    @property
+    def column(self) -> str:
+        return column_name(self.task.name, self.variant)
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        budget = {"match": [self.budget.measure, self.budget.baseline.identity]} if self.budget else {}
+        return budget | ({"tune": [self.tuning.rates, self.tuning.steps]} if self.tuning else {})
 
     @property
     def identity(self) -> str:
         """The same for every fold, since folds are averaged."""
-        return _hash([self.task.name, self.task.version, self.decisive_settings, self.fingerprint])
+        protocol = [self.protocol] if self.protocol else []
+        return short_hash([self.task.name, self.task.version, self.decisive_settings, self.fingerprint, *protocol])
 
     def load_data(self) -> "DataInfo":
         return pickle.loads(self.data_file.read_bytes())
@@ -79,10 +112,24 @@ class Cell:
     setup: Setup
     contender: Contender
     seed: int
+    changes: Mapping[str, Any] = field(default_factory=dict)  # to the settings, by matching and tuning
+    is_trial: bool = False
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        settings = copy.deepcopy(dict(self.setup.settings))
+        for key, value in self.changes.items():
+            section, name = key.split(".")
+            settings[section][name] = value
+        return settings
+
+    @property
+    def pair(self) -> tuple[str, str]:
+        return self.setup.column, self.contender.label
 
     @property
     def name(self) -> str:
-        return f"{self.setup.task.name}/{self.contender.label}/{self.seed}"
+        return "/".join([*self.pair, f"lr={self.changes['train.lr']:g}" if self.is_trial else str(self.seed)])
 
     @property
     def title(self) -> str:
@@ -90,8 +137,14 @@ class Cell:
 
     @property
     def identity(self) -> str:
-        return _hash([self.setup.identity, self.contender.identity, self.seed, self.setup.fold])
+        """A final cell's changes follow from the rest."""
+        rate = [self.changes["train.lr"]] if self.is_trial else []
+        return short_hash([self.setup.identity, self.contender.identity, self.seed, self.setup.fold, *rate])
 
 
-def _hash(description: object) -> str:
+def column_name(task: str, variant: str) -> str:
+    return f"{task}[{variant}]" if variant else task
+
+
+def short_hash(description: object) -> str:
     return hashlib.sha256(json.dumps(description, sort_keys=True, default=repr).encode()).hexdigest()[:16]

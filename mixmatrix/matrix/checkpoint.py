@@ -41,7 +41,7 @@ def save_checkpoint(cell: Cell, task: Task, path: Path) -> None:
         "format": FORMAT,
         "task": cell.setup.task.name,
         "task_version": cell.setup.task.version,
-        "settings": cell.setup.settings,
+        "settings": cell.settings,
         "facts": json.loads(json.dumps(dict(task.facts))),
         "seed": cell.seed,
         "weights": {name: value for name, value in _weights(task).items() if not name.startswith(inside_slots)},

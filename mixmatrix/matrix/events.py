@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 Status = Literal["finished", "failed", "diverged", "unsupported"]
 
@@ -29,6 +29,8 @@ class Outcome:
     marks: tuple[str, ...] = ()  # ways in which the model is not simply the task's with this mixer
     bridges: tuple[str, ...] = ()  # the exact ones, which cost time and change no value
     notes: tuple[str, ...] = ()
+    changes: dict[str, Any] = field(default_factory=dict)  # to the settings, by matching
+    implementation: str = ""
     hardware: str = ""
     bad_usage: bool = False
 

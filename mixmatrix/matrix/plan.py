@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from mixmatrix.errors import UsageError
-from mixmatrix.matrix.cells import Cell
+from mixmatrix.errors import UsageError, unknown
+from mixmatrix.matrix.cells import Cell, Contender
 from mixmatrix.matrix.processes import start_server
 from mixmatrix.matrix.progress import say
 from mixmatrix.matrix.spec import MOST_CELLS, Entry, Matrix
+from mixmatrix.matrix.sweeps import sweep_entries
 from mixmatrix.registry import builtin
 from mixmatrix.registry.catalog import MIXERS, TASKS, Catalog
 from mixmatrix.registry.loading import load_plugins
@@ -40,22 +41,42 @@ def resolve_names(matrix: Matrix) -> tuple[list[str], list[Entry]]:
 def plan(matrix: Matrix, scratch: Path, in_processes: bool) -> list[Cell]:
     """Seed by seed, so that a matrix cut short still holds a whole comparison."""
     tasks, entries = resolve_names(matrix)
-    if (count := len(tasks) * len(entries) * matrix.seeds) > MOST_CELLS:
-        raise UsageError(f"this matrix has {count:,} cells, and the limit is {MOST_CELLS:,}; split it")
+    if both := sorted(matrix.set.keys() & matrix.sweep.keys()):
+        raise UsageError(f"{both[0]} is both set and swept; drop one")
+    entries, sweep = sweep_entries(entries, matrix.sweep)
+    _check_count(len(tasks) * len(entries) * matrix.seeds)
 
     from mixmatrix.matrix.contenders import resolve_contenders
 
     contenders, overrides = resolve_contenders(entries, matrix.set, scratch)
+    baseline = _baseline(matrix, contenders, scratch)
     if in_processes:
         start_server(tasks)  # it imports the same libraries as the next line, at the same time
 
-    from mixmatrix.matrix.setups import make_setup, resolve_settings
+    from mixmatrix.matrix.columns import make_columns, variants_of
 
-    settings = resolve_settings(tasks, matrix.preset, overrides, matrix.data)
-    setups = [make_setup(task, matrix.preset, each, scratch) for task, each in settings]
+    variants = variants_of(tasks, matrix, overrides, sweep)
+    _check_count(len(variants) * len(entries) * matrix.seeds)
+    setups = make_columns(variants, matrix, baseline, scratch)
     return [
         Cell(setup, contender, seed) for seed in range(matrix.seeds) for setup in setups for contender in contenders
     ]
+
+
+def _check_count(cells: int) -> None:
+    if cells > MOST_CELLS:
+        raise UsageError(f"this matrix has {cells:,} cells, and the limit is {MOST_CELLS:,}; split it")
+
+
+def _baseline(matrix: Matrix, contenders: list[Contender], scratch: Path) -> Contender:
+    """Plain attention can set the budget without being in the matrix."""
+    from mixmatrix.matrix.contenders import resolve_contenders
+
+    labelled = {contender.label: contender for contender in contenders}
+    label = matrix.baseline or builtin.BASELINE
+    if label not in labelled and label != builtin.BASELINE:
+        raise UsageError(f"the baseline must be one of the matrix's mixers: {unknown('label', label, labelled)}")
+    return labelled.get(label) or resolve_contenders([Entry(name=label)], {}, scratch)[0][0]
 
 
 def _working(catalog: Catalog) -> list[str]:

@@ -1,64 +1,62 @@
-"""Build a cell's model, and check before any training that its mixer fits and keeps to the rules."""
+"""Before any training, find whether a cell's mixer fits its model and keeps the rules, and what it costs."""
 
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
-from torch import nn
 
 from mixmatrix.errors import Unsupported
+from mixmatrix.matrix.building import build, pattern_of
 from mixmatrix.matrix.cells import Cell
 from mixmatrix.matrix.devices import device_of, mixes_precision, using_threads
 from mixmatrix.matrix.events import Emit, Outcome
+from mixmatrix.matrix.matching import TOLERANCE, match_budget
 from mixmatrix.matrix.survey import survey
 from mixmatrix.registry.bridges import unbridged
-from mixmatrix.registry.catalog import Plugin
 from mixmatrix.registry.checks.leaks import writes_to_prefix
 from mixmatrix.registry.checks.subject import LONG, SHORT, Case, Subject
 from mixmatrix.registry.checks.verdicts import breach, explained
 from mixmatrix.registry.rules import rules_for
-from mixmatrix.registry.seeding import reseed
-from mixmatrix.registry.slots import Slot, bridges_in_use, fill_slots, slots_of
+from mixmatrix.registry.slots import Slot, bridges_in_use, slots_of
 from mixmatrix.tasks.base import Task
-from mixmatrix.tasks.data import DataInfo
+from mixmatrix.tasks.settings import TrainSettings
 
 RELIED_ON = {"shapes", "gradients", "batch", "future", "blocks", "padding", "mask", "inputs", "streaming"}
 
 
-def build(cell: Cell, live: bool) -> tuple[Task, DataInfo]:
-    """With `live`, plugins are those of this process and not their snapshots."""
-    task, pattern = cell.setup.task.live() if live else cell.setup.task.load(), _pattern(cell, live)
-    assert issubclass(task.cls, Task)
-    info = cell.setup.load_data()
-    reseed(cell.seed, "model")
-    model = task.cls(task.cls.Settings.model_validate(cell.setup.settings), info.facts)
-    fill_slots(model, pattern, cell.seed)
-    return model, info
-
-
 def preflight(cell: Cell, live: bool, cores: int, emit: Emit) -> Outcome:
-    """`finished` here means fit to train."""
-    with using_threads(cell.setup.settings["train"]["threads"] or cores):
+    """`finished` here means fit to train, with the outcome's changes to the settings."""
+    train = TrainSettings.model_construct(**cell.settings["train"])
+    device = torch.device(device_of(train))
+    with using_threads(train.threads or cores):
         try:
+            match = match_budget(cell, live, device) if cell.setup.budget else None
+            cell = replace(cell, changes=match.changes if match else {})
             model, info = build(cell, live)
         except Unsupported as error:
             return Outcome("unsupported", str(error))
 
-        device = torch.device(device_of(model.settings.train))
         seen = survey(model.to(device), info)
         subjects = _subjects(cell, live, model, seen.cases, device)
-        if reason := _first_breach(subjects, mixes_precision(model.settings.train)):
+        if reason := _first_breach(subjects, mixes_precision(train)):
             return Outcome("failed", reason)
 
-        slots = slots_of(model).values()
         marks = _marks(model)
         read_from_prefix = [subject for slot, subject in subjects.items() if "prefix" in slot.uses]
         if read_from_prefix and not any(map(writes_to_prefix, read_from_prefix)):
             marks.append("cannot write to the class token, which is what the model reads")
-        sizes = {"cost/parameters": parameters([model]), "cost/mixer_parameters": parameters(slots), **seen.costs}
-        return Outcome("finished", metrics=sizes, marks=tuple(marks), bridges=tuple(bridges_in_use(model, exact=True)))
+    if match and abs(match.mismatch) > TOLERANCE:
+        marks.append(f"could not be matched: its blocks differ from the baseline's by {match.mismatch:+.1%}")
+    return Outcome(
+        "finished",
+        metrics=seen.costs | ({"cost/mismatch": match.mismatch} if match else {}),
+        marks=tuple(marks),
+        bridges=tuple(bridges_in_use(model, exact=True)),
+        notes=(f"MACs are unknown: {seen.uncounted}",) if seen.uncounted else (),
+        changes=dict(cell.changes),
+        implementation=seen.implementation,
+    )
 
 
 def paired(cell: Cell) -> Outcome:
@@ -83,15 +81,11 @@ def _marks(model: Task) -> list[str]:
     return list(dict.fromkeys(marks))
 
 
-def parameters(modules: Iterable[nn.Module]) -> float:
-    return sum(weight.numel() for module in modules for weight in module.parameters() if weight.requires_grad)
-
-
 def _subjects(
     cell: Cell, live: bool, model: Task, cases: Mapping[Slot, Case], device: torch.device
 ) -> dict[Slot, Subject]:
     """Each slot's mixer, on an input shaped like one that the model gave it."""
-    pattern, subjects = _pattern(cell, live), {}
+    pattern, subjects = pattern_of(cell, live), {}
     for slot in slots_of(model).values():
         site, own = slot.site, unbridged(slot.mixer)
         case = cases.get(slot) or Case.near(min(site.max_len or LONG, LONG), site)
@@ -116,7 +110,3 @@ def _first_breach(subjects: Mapping[Slot, Subject], mixed_precision: bool) -> st
                     traceback.print_exception(broken.__cause__)
                 return f"in layer {site.layer}, {subject.plugin.name} {explained(rule, broken)}"
     return None
-
-
-def _pattern(cell: Cell, live: bool) -> list[tuple[Plugin, Mapping[str, Any]]]:
-    return [(choice.mixer.live() if live else choice.mixer.load(), choice.options) for choice in cell.contender.pattern]

@@ -23,7 +23,12 @@ from mixmatrix.matrix.events import Emit, Event, Outcome, Started
 from mixmatrix.registry import builtin
 
 # Imports only: after a threaded tensor operation in the server, its children would hang at their own.
-PRELOAD = ["mixmatrix.matrix.training", "torch._dynamo", "matplotlib.backends.backend_agg"]
+PRELOAD = [
+    "mixmatrix.matrix.training",
+    "mixmatrix.matrix.preflight",
+    "torch._dynamo",
+    "matplotlib.backends.backend_agg",
+]
 # macOS's system libraries do not survive a fork.
 _context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
 
@@ -41,6 +46,14 @@ def start_server(tasks: Sequence[str]) -> None:
         _context.set_forkserver_preload(PRELOAD + [builtin.TASKS[task] for task in tasks if task in builtin.TASKS])
         with _apart_from_the_caller():
             forkserver.ensure_running()
+
+
+def run_works(works: Sequence[Work], handle: Handle, jobs: int | None) -> None:
+    """`jobs` at a time, or with None in this process."""
+    if jobs is None:
+        run_here(works, handle)
+    else:
+        run_in_processes(works, handle, jobs)
 
 
 def run_in_processes(works: Sequence[Work], handle: Handle, jobs: int) -> None:

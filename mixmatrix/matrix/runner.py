@@ -1,10 +1,10 @@
-"""Run a matrix: plan it, check every pair, train what is not finished, and record it all."""
+"""Run a matrix: plan it, check every pair, tune, and train what is not finished."""
 
 import functools
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,17 +12,20 @@ from mixmatrix.errors import UsageError
 from mixmatrix.matrix import history
 from mixmatrix.matrix.cells import Cell
 from mixmatrix.matrix.devices import device_of
-from mixmatrix.matrix.events import Event, Measured, Outcome, Started
+from mixmatrix.matrix.events import Event, Outcome
+from mixmatrix.matrix.jobs import Job, Workshop
 from mixmatrix.matrix.plan import plan
-from mixmatrix.matrix.processes import Handle, Work, run_here, run_in_processes
-from mixmatrix.matrix.progress import Board, say
-from mixmatrix.matrix.records import CURRENT, Record, Run, read_records
+from mixmatrix.matrix.processes import Work, run_works
+from mixmatrix.matrix.progress import say
+from mixmatrix.matrix.records import CURRENT, Record, read_records
 from mixmatrix.matrix.spec import Matrix
 from mixmatrix.matrix.store import Store
+from mixmatrix.matrix.tuning import LR, Search, choose, trials_of
 from mixmatrix.tasks.cores import usable_cores
 from mixmatrix.tasks.settings import TrainSettings
 
 MOST_DEFAULT_JOBS = 8
+Searched = tuple[str, str, int | None]  # the identities of a setup and a contender, and a fold
 
 
 class Fit(NamedTuple):
@@ -42,7 +45,9 @@ class Runner:
         self.jobs, self.cores = _share_the_machine(self.cells, 1 if debug else matrix.jobs)
 
         experiment = {found.name: found for found in self.store.experiments()}.get(matrix.experiment)
-        self.earlier = read_records(self.store, experiment.experiment_id) if experiment else []
+        earlier = read_records(self.store, experiment.experiment_id) if experiment else []
+        self.earlier = [record for record in earlier if not record.is_trial]
+        self.earlier_trials = [record for record in earlier if record.is_trial]
         self.finished = history.finished_runs(self.cells, self.earlier)
         self.pending = [cell for cell in self.cells if cell not in self.finished]
         self.fits = self._check_pairs()
@@ -53,21 +58,51 @@ class Runner:
         self._set_current_runs()
         count = f"{len(self.pending)} to run, {self.jobs} at a time"
         say(f"{self.matrix.experiment}: {len(self.cells)} cells, {len(self.finished)} finished earlier, {count}")
+        if any(cell.setup.margin not in (None, record.margin) for cell, record in self.finished.items()):
+            say("a margin counts only if it was declared before a cell trained, so the finished cells keep theirs")
 
-        self.records = dict(self.finished)
-        self.open_runs: dict[Cell, Run] = {}
-        with Board(len(self.pending)) as self.board:
-            try:
-                self._run_pending()
-            finally:
-                for cell in list(self.open_runs):
-                    self._close(cell, Outcome("failed", "the command was interrupted"))
-        return [self.records[cell] for cell in self.cells]
+        fitted = {cell: replace(cell, changes=self.fits[cell.pair].outcome.changes) for cell in self.pending}
+        searches = self._tune(list(fitted.values()))
+        jobs = {cell: self._job(each, searches.get(_searched(each))) for cell, each in fitted.items()}
+        trained = dict(zip(jobs, self._train(list(jobs.values())), strict=True))
+        return [self.finished.get(cell) or trained[cell] for cell in self.cells]
 
-    def _check_pairs(self) -> dict[Cell, Fit]:
+    def trials(self, cells: Sequence[Cell]) -> dict[Searched, list[Cell]]:
+        """Those that these cells wait for. Further seeds take the rate that the earlier ones were given."""
+        known, fit = self._earlier_searches(), [c for c in cells if self.fits[c.pair].outcome.status == "finished"]
+        return {_searched(cell): trials_of(cell) for cell in fit if cell.setup.tuning and _searched(cell) not in known}
+
+    def _earlier_searches(self) -> dict[Searched, Search]:
+        return {(r.setup, r.contender, r.fold): Search(**r.search) for r in self.earlier if r.search}
+
+    def _tune(self, cells: Sequence[Cell]) -> dict[Searched, Search]:
+        grids, searches = self.trials(cells), self._earlier_searches()
+        trials = [trial for grid in grids.values() for trial in grid]
+        records = history.finished_runs(trials, self.earlier_trials)
+        if waiting := [trial for trial in trials if trial not in records]:
+            say(f"tuning the learning rate: {len(waiting)} trials")
+            records |= zip(waiting, self._train([self._job(trial, None) for trial in waiting]), strict=True)
+        for key, grid in grids.items():
+            searches[key] = choose({trial.changes[LR]: records[trial] for trial in grid})
+        return searches
+
+    def _job(self, cell: Cell, search: Search | None) -> Job:
+        outcome, log = self.fits[cell.pair]
+        if search is None or outcome.status != "finished":
+            return Job(cell, outcome, log)
+        if search.chosen is None:
+            return Job(cell, Outcome("failed", search.problem), log)
+        edge = (f"its best learning rate, {search.chosen:g}, is at the edge of the grid",) * search.at_edge
+        tuned = replace(cell, changes={**cell.changes, LR: search.chosen})
+        return Job(tuned, replace(outcome, marks=outcome.marks + edge), log, search)
+
+    def _train(self, jobs: list[Job]) -> list[Record]:
+        return Workshop(self.store, self.experiment_id, self.scratch, self.debug, self.jobs, self.cores).train(jobs)
+
+    def _check_pairs(self) -> dict[tuple[str, str], Fit]:
         from mixmatrix.matrix.preflight import preflight
 
-        pairs = {(cell.setup.task.name, cell.contender.label): cell for cell in self.pending}
+        pairs = {cell.pair: cell for cell in self.pending}
         works = [
             Work(functools.partial(preflight, cell, self.debug, self.cores), self.scratch / f"preflight-{index}.txt")
             for index, cell in enumerate(pairs.values())
@@ -80,8 +115,8 @@ class Runner:
                     raise UsageError(f"{keys[index][0]}: {event.reason}")
                 fits[keys[index]] = Fit(event, works[index].log)
 
-        self._execute(works, handle)
-        return {cell: fits[cell.setup.task.name, cell.contender.label] for cell in self.pending}
+        run_works(works, handle, None if self.debug else self.jobs)
+        return fits
 
     def _set_current_runs(self) -> None:
         standing = history.standing_runs(self.cells, self.earlier)
@@ -91,72 +126,15 @@ class Runner:
         for reason in history.why_superseded(self.cells, [record for record in changed if record.current]):
             say(f"{reason}, so its earlier runs leave the comparison; they are kept, and --name keeps matrices apart")
 
-    def _run_pending(self) -> None:
-        from mixmatrix.matrix.training import train
-
-        fit_to_train = []
-        for cell in self.pending:
-            outcome, log = self.fits[cell]
-            if outcome.status == "finished":
-                fit_to_train.append(cell)
-                continue
-            self._open(cell)
-            if log.exists():
-                shutil.copyfile(log, self._folder(cell) / "log.txt")
-            self._close(cell, outcome)
-        fit_to_train = self._without_a_straggler(fit_to_train)
-
-        def handle(index: int, event: Event) -> None:
-            cell = fit_to_train[index]
-            if isinstance(event, Started):
-                self._open(cell)
-                self.board.start(cell, live_bars=not self.debug)  # they would draw over a debugger's prompt
-            elif isinstance(event, Measured):
-                self.open_runs[cell].log(event.metrics, event.step)
-                self.board.advance(cell, event)
-            else:
-                self._close(cell, event)
-
-        folders = {cell: self._folder(cell) for cell in fit_to_train}
-        works = [
-            Work(functools.partial(train, cell, self.debug, self.cores, folder), folder / "log.txt")
-            for cell, folder in folders.items()
-        ]
-        self._execute(works, handle)
-
-    def _without_a_straggler(self, cells: list[Cell]) -> list[Cell]:
-        """The last task starts its costliest cells first, so none ends alone. The first sets the reports' order."""
-        last = [cell for cell in cells if cell.setup is cells[-1].setup and cell.seed == cells[-1].seed]
-        if self.jobs == 1 or len(last) == len(cells):
-            return cells
-        return cells[: -len(last)] + sorted(last, key=lambda cell: -self.fits[cell].outcome.metrics.get("cost/macs", 0))
-
-    def _open(self, cell: Cell) -> None:
-        self._folder(cell).mkdir()
-        fit = self.fits[cell].outcome
-        self.open_runs[cell] = Run(self.store, self.experiment_id, cell, fit)
-        self.open_runs[cell].log(fit.metrics)
-
-    def _close(self, cell: Cell, outcome: Outcome) -> None:
-        self.records[cell] = self.open_runs[cell].close(outcome, self._folder(cell))
-        del self.open_runs[cell]
-        shutil.rmtree(self._folder(cell))
-        self.board.end(cell, outcome)
-
-    def _folder(self, cell: Cell) -> Path:
-        return self.scratch / f"cell-{id(cell)}"  # a label is the user's text, and no part of a path
-
-    def _execute(self, works: Sequence[Work], handle: Handle) -> None:
-        if self.debug:
-            run_here(works, handle)
-        else:
-            run_in_processes(works, handle, self.jobs)
-
 
 @contextmanager
 def prepared(matrix: Matrix, debug: bool) -> Iterator[Runner]:
     with tempfile.TemporaryDirectory(prefix="mixmatrix-") as scratch:
         yield Runner(matrix, debug, Path(scratch))
+
+
+def _searched(cell: Cell) -> Searched:
+    return cell.setup.identity, cell.contender.identity, cell.setup.fold
 
 
 def _share_the_machine(cells: Sequence[Cell], jobs: int | None) -> tuple[int, int]:
@@ -170,4 +148,4 @@ def _share_the_machine(cells: Sequence[Cell], jobs: int | None) -> tuple[int, in
         on_cpu = all(device == "cpu" or best == "cpu" for device, _ in wanted)
         widest = max(threads or cores for _, threads in wanted)
         jobs = min(max(cores // widest, 1), MOST_DEFAULT_JOBS) if on_cpu else 1
-    return jobs, max(cores // min(jobs, len(cells)), 1)
+    return jobs, max(cores // (jobs if cells[0].setup.tuning else min(jobs, len(cells))), 1)

@@ -9,7 +9,7 @@ import cloudpickle
 from pydantic import BaseModel
 
 from mixmatrix.errors import UsageError, one_line, unknown
-from mixmatrix.matrix.cells import Setup
+from mixmatrix.matrix.cells import Setup, short_hash
 from mixmatrix.matrix.validation import flattened, validated
 from mixmatrix.registry.catalog import MIXERS, TASKS
 from mixmatrix.registry.source import take_snapshot
@@ -18,8 +18,8 @@ from mixmatrix.tasks.data import DataInfo
 from mixmatrix.tasks.settings import TaskSettings
 
 SIZE, FOLD = "model.size", "data.fold"
-# These say where and how fast a cell runs, or which fold it is, and so do not keep runs from being compared.
-_NOT_DECISIVE = {"data": {"path", "sample", "workers", "fold"}, "train": {"device", "threads"}}
+# These say where and how fast a cell runs, which fold it is, or where its data is, and so do not keep runs apart.
+_NOT_DECISIVE = {"data": {"path", "sample", "workers", "fold", "zero_shot"}, "train": {"device", "threads"}}
 
 
 def task_class(name: str) -> type[Task]:
@@ -79,10 +79,10 @@ def describe_data(task: str, settings: TaskSettings) -> DataInfo:
         raise UsageError(f"{task}: its data could not be prepared: {one_line(error)}") from error
 
 
-def make_setup(task: str, preset: str, settings: TaskSettings, scratch: Path) -> Setup:
+def make_setup(task: str, preset: str, settings: TaskSettings, scratch: Path, variant: str = "") -> Setup:
     cls, snapshot = task_class(task), take_snapshot("task", TASKS.get(task), scratch)
     info = describe_data(task, settings)
-    data_file = scratch / f"{task}-{info.fold}.data"
+    data_file = scratch / f"{short_hash([task, variant, info.fold])}.data"
     if data_file.exists():
         raise UsageError(f"{task}: {info.name} is not divided into folds; drop the setting {FOLD}")
     data_file.write_bytes(cloudpickle.dumps(info))
@@ -100,6 +100,9 @@ def make_setup(task: str, preset: str, settings: TaskSettings, scratch: Path) ->
         fold=info.fold,
         notes=tuple(info.notes),
         data_file=data_file,
+        samples={split: len(samples) for split, samples in info.splits.items()},
+        departures=_departures(settings, preset, task),
+        variant=variant,
     )
 
 
@@ -142,6 +145,15 @@ def _defaults(model: type[BaseModel]) -> dict[str, Any]:
 def _decisive(settings: TaskSettings) -> dict[str, Any]:
     changed = settings.model_dump(mode="json", exclude=_NOT_DECISIVE, exclude_defaults=True)
     return {key: value for key, value in flattened(changed).items() if value != {}}
+
+
+def _departures(settings: TaskSettings, preset: str, task: str) -> tuple[str, ...] | None:
+    try:
+        pair = settings, _settings(task, preset, {})
+    except UsageError:  # a preset that is incomplete without settings
+        return None
+    ours, theirs = (flattened(each.model_dump(mode="json", exclude=_NOT_DECISIVE)) for each in pair)
+    return tuple(key for key, value in ours.items() if theirs.get(key) != value)
 
 
 def _dotted_fields(model: type[BaseModel]) -> list[str]:

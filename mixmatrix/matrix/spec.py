@@ -1,10 +1,12 @@
 """What the user asked for: a matrix file, overridden by flags."""
 
+import contextlib
+import math
 import os
 import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from ruamel.yaml import YAMLError
@@ -32,6 +34,8 @@ def _printable(text: str) -> str:
 
 Title = Annotated[str, AfterValidator(_printable)]
 Count = Annotated[int, Field(ge=1)]
+Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Grid = Annotated[list[Rate], BeforeValidator(_listed), Field(min_length=1, max_length=50)]
 
 
 class _Strict(BaseModel):
@@ -43,7 +47,8 @@ class _Strict(BaseModel):
         if isinstance(values, str) and "options" in cls.model_fields:
             return {"name": values}
         if not isinstance(values, Mapping):
-            raise ValueError(f"should be a name, or have keys such as 'name', and is {values!r:.60}")
+            simplest, key = ("a name", "name") if "options" in cls.model_fields else ("true", "rates")
+            raise ValueError(f"should be {simplest}, or have keys such as {key!r}, and is {values!r:.60}")
         if strangers := [unknown("key", key, cls.model_fields) for key in values if key not in cls.model_fields]:
             raise ValueError(" ".join(strangers))
         return {key: value for key, value in values.items() if value is not None}
@@ -75,6 +80,43 @@ class Entry(_Strict):
         return self.pattern or [Layer(name=str(self.name), options=self.options)]
 
 
+class Tune(_Strict):
+    """The learning rates to try, as such or as multiples of each task's own, and the share of the steps for each."""
+
+    rates: Grid | None = None
+    factors: Grid = [0.1, 0.3, 1, 3, 10]
+    share: Annotated[float, Field(gt=0, le=1)] = 1
+
+    @model_validator(mode="after")
+    def _one_grid(self) -> Self:
+        if {"rates", "factors"} <= self.model_fields_set:
+            raise ValueError("should have rates or factors, and not both")
+        if len(set(self.rates or self.factors)) < 2:
+            raise ValueError("should have at least two different rates")
+        return self
+
+
+def _switch(value: Any) -> Any:
+    return ({} if value else None) if isinstance(value, bool) else value
+
+
+def _by_task(margin: Any) -> Any:
+    return margin if isinstance(margin, Mapping) else {"all": margin}
+
+
+def _margin(text: str) -> str:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text.strip().removesuffix("%")) < math.inf:
+            return text.replace(" ", "")
+    raise ValueError(f"should be above zero, in the score's units or as a share like 2%, and is {text!r:.40}")
+
+
+def _distinct(values: list[Any]) -> list[Any]:
+    if any(value in values[:index] for index, value in enumerate(values)):
+        raise ValueError("should not have a value twice")
+    return values
+
+
 class Matrix(_Strict):
     name: Title | None = None
     preset: str = "quick"
@@ -84,6 +126,14 @@ class Matrix(_Strict):
     plugins: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = []
     data: dict[str, str] = {}
     set: Annotated[dict[str, Any], AfterValidator(flattened)] = {}
+    sweep: Annotated[
+        dict[str, Annotated[list[Any], Field(min_length=1, max_length=100), AfterValidator(_distinct)]],
+        BeforeValidator(lambda value: flattened(value) if isinstance(value, Mapping) else value),
+    ] = {}
+    baseline: Title | None = None
+    match: Literal["params", "macs"] | None = None
+    tune: Annotated[Tune | None, BeforeValidator(_switch)] = None
+    margin: Annotated[dict[str, Annotated[str, AfterValidator(_margin)]], BeforeValidator(_by_task)] = {}
     jobs: Count | None = None
     store: str | None = None
 
@@ -100,7 +150,7 @@ class Matrix(_Strict):
 
 
 def read_matrix(file: str | os.PathLike[str] | None, flags: Mapping[str, Any]) -> Matrix:
-    """A flag replaces the file's value, except that `plugins`, `data` and `set` add to it."""
+    """A flag replaces the file's value, except that `plugins`, `data`, `set`, `sweep` and `margin` add to it."""
     given = validated(Matrix, flags, "arguments")
     if file is None:
         return given
@@ -109,9 +159,23 @@ def read_matrix(file: str | os.PathLike[str] | None, flags: Mapping[str, Any]) -
 
     # What the file says about tasks and mixers that the flags left out no longer applies.
     dropped = written.names - matrix.names if "all" not in matrix.names else frozenset()
-    settings = {key: value for key, value in written.set.items() if not _is_overridden(key, dropped, given.set)}
+    fixed = given.set | given.sweep
+    settings, sweep = (
+        {key: value for key, value in values.items() if not _is_overridden(key, dropped, fixed)}
+        for values in (written.set, written.sweep)
+    )
+    margin = {task: value for task, value in written.margin.items() if task not in dropped}
     data = {task: path for task, path in written.data.items() if not given.tasks or task in given.tasks}
-    added = {"plugins": written.plugins + given.plugins, "data": data | given.data, "set": settings | given.set}
+    added: dict[str, Any] = {
+        "plugins": written.plugins + given.plugins,
+        "data": data | given.data,
+        "set": settings | given.set,
+    }
+    added |= {"sweep": sweep | given.sweep, "margin": margin | given.margin}
+    if written.tune and given.tune:
+        grid = given.tune if {"rates", "factors"} & given.tune.model_fields_set else written.tune
+        share = (given.tune if "share" in given.tune.model_fields_set else written.tune).share
+        added["tune"] = grid.model_copy(update={"share": share})
     return matrix.model_copy(update=added)
 
 

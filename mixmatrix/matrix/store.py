@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from filelock import FileLock
 from mixmatrix.errors import UsageError, one_line, unknown
 
 DEFAULT_FOLDER = "mixmatrix-runs"
+HOST, USUAL_PORT = "127.0.0.1", 5000  # of `mixmatrix ui`
+USUAL_SERVER = f"http://{HOST}:{USUAL_PORT}"
 LAST_RUN = "mixmatrix.last_run"  # the tag of an experiment that holds a matrix
 _SQLITE = "sqlite:///"
 
@@ -81,6 +83,17 @@ class Store:
     def runs(self, experiment_id: str) -> list[Any]:
         search = functools.partial(self.client.search_runs, [experiment_id], order_by=["attributes.start_time ASC"])
         return list(_every_page(search))
+
+    def histories(self, run_ids: Sequence[str], metric: str) -> dict[str, dict[int, float]]:
+        """Each run's values by step. A database is asked for many runs at once, which MLflow's client cannot do."""
+        found: dict[str, dict[int, float]] = {run_id: {} for run_id in run_ids}
+        if self.database is None:
+            return {run: {p.step: p.value for p in self.client.get_metric_history(run, metric)} for run in found}
+        for start in range(0, len(run_ids), 500):
+            bulk = self.client._tracking_client.store.get_metric_history_bulk
+            for point in bulk(run_ids[start : start + 500], metric, max_results=None):
+                found[point.run_id][point.step] = point.value
+        return found
 
     def artifact(self, run_id: str, name: str, scratch: Path) -> Path:
         """A run's file. A folder store is looked in first, since MLflow's recorded path is wrong once it has moved."""

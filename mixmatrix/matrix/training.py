@@ -18,24 +18,27 @@ from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
 from mixmatrix.errors import one_line
+from mixmatrix.matrix.building import build
 from mixmatrix.matrix.cells import Cell
 from mixmatrix.matrix.checkpoint import save_checkpoint
 from mixmatrix.matrix.devices import device_of, mixes_precision, using_threads
 from mixmatrix.matrix.events import Emit, Outcome
 from mixmatrix.matrix.monitor import Diverged, Monitor
-from mixmatrix.matrix.preflight import build
+from mixmatrix.matrix.tuning import without_the_scored_split
 from mixmatrix.registry.seeding import reseed
 from mixmatrix.tasks.base import Task
-from mixmatrix.tasks.data import TaskData
+from mixmatrix.tasks.data import DataInfo, TaskData
 from mixmatrix.tasks.settings import TrainSettings
 
 
 def train(cell: Cell, live: bool, cores: int, folder: Path, emit: Emit) -> Outcome:
-    """Leaves the checkpoint and the task's previews in `folder`."""
+    """Leaves the checkpoint and the task's previews in `folder`, unless the cell is a trial."""
     started, resident = time.perf_counter(), _peak_resident_bytes()
     threads = cell.setup.settings["train"]["threads"] or cores
     with _quiet_lightning(), using_threads(threads):
         task, info = build(cell, live)
+        if cell.is_trial:
+            info = without_the_scored_split(info, task.Data)
         settings: TrainSettings = task.settings.train
         device = torch.device(device_of(settings))
         data = task.Data(task.settings, info, cell.seed)
@@ -56,14 +59,17 @@ def train(cell: Cell, live: bool, cores: int, folder: Path, emit: Emit) -> Outco
             "score": monitor.scores[info.scored_split][task.metric],
             "cost/seconds": time.perf_counter() - started,
         }
+        if cell.is_trial:
+            return Outcome("finished", metrics=metrics, hardware=hardware)
         if monitor.steps:
             metrics["cost/step_time_ms"] = monitor.step_time_ms
         if device.type != "mps":  # which keeps no peak
             peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else _peak_resident_bytes() - resident
             metrics["cost/peak_memory_mb"] = peak / 2**20
         save_checkpoint(cell, task, folder / "checkpoint.pt")
-        notes = _preview(task, data, device, folder)
-    return Outcome("finished", metrics=metrics, notes=notes, hardware=hardware)
+        extras, notes = _extra_scores(task, info, device)
+        notes += _preview(task, data, device, folder)
+    return Outcome("finished", metrics=metrics | extras, notes=notes, hardware=hardware)
 
 
 def _trainer(train: TrainSettings, device: torch.device, monitor: Monitor, validates: bool) -> Trainer:
@@ -88,6 +94,17 @@ def _trainer(train: TrainSettings, device: torch.device, monitor: Monitor, valid
         enable_progress_bar=False,
         enable_model_summary=False,
     )
+
+
+def _extra_scores(task: Task, info: DataInfo, device: torch.device) -> tuple[dict[str, float], tuple[str, ...]]:
+    """One that fails is noted, and does not cost the cell its score."""
+    try:
+        with torch.no_grad():
+            scores = task.to(device).eval().extra_scores(info.extras) if info.extras else {}
+    except Exception as error:
+        traceback.print_exc()
+        return {}, (f"the extra scores failed: {one_line(error)}",)
+    return {f"extra/{name}": value for name, value in scores.items()}, ()
 
 
 def _preview(task: Task, data: TaskData, device: torch.device, folder: Path) -> tuple[str, ...]:

@@ -107,4 +107,4 @@ def same_as_attention(site: Site, reach: int, option: str) -> str:
     """The caveat of a sparse attention that reads `reach` tokens whole, at a site that has no more."""
     if site.max_len is None or site.max_len > reach:
         return ""
-    return f"is full attention at this size: with {option} nothing is left out of {site.max_len} tokens"
+    return f"is full attention on inputs this short, with {option}"

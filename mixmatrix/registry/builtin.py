@@ -33,8 +33,11 @@ TASKS = {
     "text": "mixmatrix.tasks.text.task",
     "handwriting": "mixmatrix.tasks.handwriting.task",
     "earth": "mixmatrix.tasks.earth.task",
+    "recall": "mixmatrix.tasks.recall.task",
 }
 
 # The matrix that runs when none is named.
 MAIN_MIXERS = ("attention", "identity", "pom", "padre", "plga")
 CORE_TASKS = ("imagenet", "coco", "nuscenes", "text", "handwriting", "earth")
+
+BASELINE, CONTROL = "attention", "identity"

@@ -73,6 +73,8 @@ class Work(TorchDispatchMode):
         self.macs = self.operations = 0
         self.written = self.largest = 0  # elements, in all results and in the largest
         self.uncounted: set[str] = set()
+        self.names: set[str] = set()
+        self._blank: dict[int, Tensor] = {}  # allocated, and not yet written by any operation that was seen
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = operation(*args, **kwargs or {})
@@ -84,6 +86,8 @@ class Work(TorchDispatchMode):
 
         packet = operation.overloadpacket
         name, own = packet.__name__, operation.namespace == "aten"
+        self.names.add(str(packet))
+        self._watch_for_kernels(operation, name, args, kwargs, out)
         if own and name in _FORMULAS:
             self.macs += _FORMULAS[name](args, out)
         elif packet in flop_registry:
@@ -91,6 +95,20 @@ class Work(TorchDispatchMode):
         elif any(isinstance(leaf, Tensor) for leaf in tree_leaves(args)) and not (own and _is_free(operation, name)):
             self.uncounted.add(str(packet))
         return out
+
+    def _watch_for_kernels(self, operation: Any, name: str, args: Any, kwargs: Any, out: Any) -> None:
+        """A compiled kernel shows only as an empty tensor that is read, though nothing was seen to fill it."""
+        if "empty" in name and isinstance(out, Tensor) and out.numel():
+            self._blank[_storage(out)] = out
+        elif self._blank and not re.search("_like$|^new_", name):
+            for leaf in tree_leaves((args, kwargs)):
+                was_blank = isinstance(leaf, Tensor) and self._blank.pop(_storage(leaf), None) is not None
+                if was_blank and not operation._schema.is_mutable and not name.endswith("batch_norm"):
+                    self.uncounted.add("a kernel outside PyTorch")
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
 def _is_free(operation: Any, name: str) -> bool:

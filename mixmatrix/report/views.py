@@ -4,27 +4,34 @@ Their format is private to MLflow, which is why its version is pinned and a test
 """
 
 import json
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
 
+from mixmatrix.matrix.recording import metric_name
 from mixmatrix.matrix.records import CURRENT, Record, read_records
 from mixmatrix.matrix.store import Store
-from mixmatrix.report.table import direction, labels_of, tasks_of
+from mixmatrix.report.wording import direction
 
 VIEWS = ("table", "charts")
 _DESCRIPTION = "mlflow.note.content"
 _OUR_DESCRIPTION = "mixmatrix.description"
+BASELINE_TAG, REPORT_TAG = "mixmatrix.baseline", "mixmatrix.report"  # the second names the run that holds the file
+REPORT_FILE, OVERALL = "report.html", "overall/scaled"
 PAGE = 100  # runs that the UI loads at once
+MOST_COLUMNS = 24  # a view must fit into a tag
 
 
 def current_records(store: Store, experiment: Any) -> list[Record]:
     return [record for record in read_records(store, experiment.experiment_id) if record.current]
 
 
-def publish_views(store: Store, experiment: Any) -> None:
-    records = current_records(store, experiment)
-    tags = {f"mlflow.sharedViewState.{name}": json.dumps(view) for name, view in _views(records).items()}
+def publish_views(store: Store, experiment: Any, records: Sequence[Record], ranked: bool | None = None) -> None:
+    """`ranked` says whether the runs have an overall score; by default their records do."""
+    if ranked is None:
+        ranked = any(math.isfinite(record.metrics.get(OVERALL, math.nan)) for record in records)
+    tags = {f"mlflow.sharedViewState.{name}": json.dumps(view) for name, view in _views(records, ranked).items()}
     if experiment.tags.get(_DESCRIPTION) == experiment.tags.get(_OUR_DESCRIPTION):  # unless the user has written one
         tags[_DESCRIPTION] = tags[_OUR_DESCRIPTION] = _description(records)
     for key, value in tags.items():
@@ -36,9 +43,16 @@ def link(server: str, experiment: Any, view: str) -> str:
     return f"{page}&viewStateShareKey={view}" + ("&compareRunsMode=CHART" if view == "charts" else "")
 
 
-def _views(records: Sequence[Record]) -> dict[str, dict[str, Any]]:
-    tasks = tasks_of(records)
-    metrics = {task: f"{task}/{record.metric}" for task, record in tasks.items()}
+def report_page(experiment: Any) -> str | None:
+    """The address of the stored report within the UI."""
+    holder = experiment.tags.get(REPORT_TAG)
+    return holder and f"#/experiments/{experiment.experiment_id}/runs/{holder}/artifacts/{REPORT_FILE}"
+
+
+def _views(records: Sequence[Record], ranked: bool) -> dict[str, dict[str, Any]]:
+    tasks = {record.column: metric_name(f"{record.column}/{record.metric}") for record in records}
+    metrics = dict(list(tasks.items())[:MOST_COLUMNS]) | ({OVERALL: OVERALL} if ranked else {})
+    labels = list(dict.fromkeys(record.label for record in records))
     columns = [f"metrics.`{metric}`" for metric in metrics.values()]
     table = {
         "searchFilter": f"tags.`{CURRENT}` = 'true'",
@@ -46,7 +60,7 @@ def _views(records: Sequence[Record]) -> dict[str, dict[str, Any]]:
         "orderByAsc": True,
         "runsHiddenMode": "SHOW_ALL",
         "groupBy": {"aggregateFunction": "average", "groupByKeys": [{"mode": "param", "groupByData": "label"}]},
-        "groupsExpanded": {f"param.label.{label}": False for label in labels_of(records)[:PAGE]},
+        "groupsExpanded": {f"param.label.{label}": False for label in labels[:PAGE]},
         "selectedColumns": columns,
         "columnOrder": columns,
         "columnWidths": {column: 8 * len(column) - 50 for column in columns},
@@ -68,27 +82,27 @@ def _views(records: Sequence[Record]) -> dict[str, dict[str, Any]]:
             "metricSectionId": "scores",
             "runsCountToCompare": PAGE,
         }
-        for task in tasks
+        for task in metrics
     ]
     chart_view = {
         "compareRunSections": [section | shown],
         "compareRunCharts": [chart | shown for chart in charts],
         "isAccordionReordered": True,
         # Hides the charts that the UI adds by itself, which would average a loss or a cost over unlike tasks.
-        "chartsSearchFilter": f"^({'|'.join(tasks)})/",
+        "chartsSearchFilter": f"^({'|'.join(metric.rpartition('/')[0] for metric in metrics.values())})/",
     }
     return {"table": table, "charts": table | chart_view}
 
 
 def _subjects(records: Sequence[Record]) -> str:
-    tasks = tasks_of(records).items()
-    return "; ".join(f"{task} {direction(record)} on {record.dataset[:60]}" for task, record in tasks)
+    tasks = {record.column: record for record in records}.items()
+    return "; ".join(f"{task} {direction(record)} on {record.dataset[:60]}" for task, record in tasks)[:2000]
 
 
 def _description(records: Sequence[Record]) -> str:
     """In Markdown. The UI shows only the first line, so warnings come first."""
     text = _as_text(_subjects(records))
-    if marked := dict.fromkeys(f"{r.task}/{r.label}: {'; '.join(r.marks)}" for r in records if r.marks):
+    if marked := dict.fromkeys(f"{r.column}/{r.label}: {'; '.join(r.marks)}" for r in records if r.marks):
         names = ", ".join(dict.fromkeys(record.label for record in records if record.marks))
         text = f"**Marked: {_as_text(names)}.** {text}\n\n" + "\n".join(f"- {_as_text(line)}" for line in marked)
     if any(record.sample_data for record in records):

@@ -30,6 +30,7 @@ class Task(LightningModule):
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"quick": {}}  # nested like `Settings`
     sizes: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # the `model` settings that `model.size=NAME` stands for
     folds: ClassVar[tuple[int, ...]] = ()  # the values of `data.fold`, which `data.fold=all` runs through
+    mlp_setting: ClassVar[str] = "model.mlp_ratio"  # with `model.dim`, what `--match` sizes the mixers' blocks by
     metric: ClassVar[str]  # the key of `scores()` that mixers are ranked by
     higher_is_better: ClassVar[bool]
 
@@ -52,6 +53,10 @@ class Task(LightningModule):
         values = self.metrics.compute()
         named = values if isinstance(values, Mapping) else {self.metric: values}
         return {name: float(value) for name, value in named.items()}
+
+    def extra_scores(self, extras: Mapping[str, Any]) -> dict[str, float]:
+        """Further measures of the trained model, logged under `extra/`. Called if its `DataInfo` has `extras`."""
+        return {}
 
     def preview(self, batch: Any, folder: Path) -> None:
         """Write pictures or samples of the trained model's predictions into `folder`, which joins the run."""

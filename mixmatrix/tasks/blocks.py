@@ -14,20 +14,22 @@ from mixmatrix.registry.slots import Slot
 
 
 class Block(nn.Module):
-    """x += mixer(LN(x)), then x += MLP(LN(x))."""
+    """x += mixer(LN(x)), then x += MLP(LN(x)) unless the MLP has no width."""
 
     def __init__(self, slot: Slot, hidden: int, eps: float, gelu: str, drop_path: float) -> None:
         super().__init__()
         dim = slot.site.dim
         self.mixer_norm = nn.LayerNorm(dim, eps=eps)
         self.slot = slot
-        self.mlp_norm = nn.LayerNorm(dim, eps=eps)
-        self.up = nn.Linear(dim, hidden)
-        self.activation = nn.GELU(gelu)
-        self.down = nn.Linear(hidden, dim)
         self.drop_path = StochasticDepth(drop_path, "row") if drop_path else nn.Identity()
-        initialise(self.up, slot.site.init_std)
-        initialise(self.down, slot.site.out_init_std or slot.site.init_std)
+        self.hidden = hidden
+        if hidden:
+            self.mlp_norm = nn.LayerNorm(dim, eps=eps)
+            self.up = nn.Linear(dim, hidden)
+            self.activation = nn.GELU(gelu)
+            self.down = nn.Linear(hidden, dim)
+            initialise(self.up, slot.site.init_std)
+            initialise(self.down, slot.site.out_init_std or slot.site.init_std)
 
     def forward(self, x: Tensor, layout: Layout | None = None) -> Tensor:
         return self._finish(x, self.slot(self.mixer_norm(x), layout))
@@ -38,7 +40,7 @@ class Block(nn.Module):
 
     def _finish(self, x: Tensor, mixed: Tensor) -> Tensor:
         x = x + self.drop_path(mixed)
-        return x + self.drop_path(self.down(self.activation(self.up(self.mlp_norm(x)))))
+        return x + self.drop_path(self.down(self.activation(self.up(self.mlp_norm(x))))) if self.hidden else x
 
 
 class Transformer(nn.Module):

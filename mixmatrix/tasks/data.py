@@ -9,10 +9,11 @@ from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader, default_collate
 
 from mixmatrix.errors import UsageError
-from mixmatrix.tasks.batches import Samples, TrainingBatches, Transformed
+from mixmatrix.tasks.batches import Chosen, Samples, TrainingBatches, Transformed
 from mixmatrix.tasks.cores import usable_cores
 
 PREVIEW_SAMPLES = 16
+MOST_HELD_OUT = 5000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,7 @@ class DataInfo:
     notes: Sequence[str] = ()  # what a reader of the score should know, such as samples left out
     sample: bool = False  # a trial, and no evidence about a benchmark
     fold: int | None = None  # of a cross-validation; the fingerprint is then that of all folds together
+    extras: Mapping[str, Any] = field(default_factory=dict)  # for `Task.extra_scores`
 
     def __post_init__(self) -> None:
         if set(self.splits) - {"val", "test"} != {"train"} or len(self.splits) < 2:
@@ -39,8 +41,14 @@ class DataInfo:
         return "test" if "test" in self.splits else "val"
 
 
+def held_out_count(samples: int) -> int:
+    if samples < 2:
+        raise UsageError("tuning needs a part of the training split, which has only one sample; add a test split")
+    return min(max(samples // 10, 1), MOST_HELD_OUT)
+
+
 class TaskData(LightningDataModule):
-    """Finds a task's data and turns it into batches. A subclass defines `describe`, and may define the next three."""
+    """Finds a task's data and turns it into batches. A subclass defines `describe`, and may define the next four."""
 
     def __init__(self, settings: Any, info: DataInfo, seed: int) -> None:
         super().__init__()
@@ -50,6 +58,12 @@ class TaskData(LightningDataModule):
     def describe(cls, settings: Any) -> DataInfo:
         """Check the data and build any cache, once for a whole matrix. Raise `UsageError` for bad data."""
         raise NotImplementedError(f"{cls.__name__} must define the class method describe(settings)")
+
+    @classmethod
+    def hold_out(cls, train: Samples) -> tuple[Samples, Samples]:
+        """Part the training split in two, for tuning where no validation split is free: a random tenth is scored."""
+        order, count = np.random.default_rng(0).permutation(len(train)), held_out_count(len(train))
+        return Chosen(train, np.sort(order[count:])), Chosen(train, np.sort(order[:count]))
 
     def transform(self, sample: Any, training: bool) -> Any:
         """Prepare one sample. In training, the global random generators are seeded for this sample and step."""

@@ -50,9 +50,7 @@ def test_the_authors_plga_runs_marked_where_it_leaks_and_trains_with_its_regular
 
 def test_a_sparse_mixer_that_reads_everything_is_marked_and_scores_as_attention(run):
     cells = run(mixers="attention,window", tasks="text").loc["text"]
-    assert cells.loc["window"].marks == [
-        "is full attention at this size: with window=512 nothing is left out of 32 tokens"
-    ]
+    assert cells.loc["window"].marks == ["is full attention on inputs this short, with window=512"]
     assert cells.loc["window"].score == pytest.approx(cells.loc["attention"].score, rel=1e-5)
 
 

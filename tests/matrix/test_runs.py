@@ -39,7 +39,7 @@ def run(store, request):
 def report(store, request, capsys):
     def read(format="json"):
         capsys.readouterr()
-        report_command(store.given, request.node.name, format, None)
+        report_command([store.given], request.node.name, format, None)
         text = capsys.readouterr().out
         return json.loads(text)["cells"] if format == "json" else text
 
@@ -124,7 +124,7 @@ def test_a_faulty_plugin_fails_its_own_cell_only(run, store, report):
         "diverges": ("diverged", "the training loss was nan by step 3"),
         "unbuildable": ("failed", "ZeroDivisionError: in __init__"),
         "pools": ("unsupported", "reads ahead"),
-        "peeks": ("failed", "it reads the future"),
+        "peeks": ("failed", "breaks the rule 'future'"),
     }
     cells = run(mixers=[*expected, "attention"], plugins=[FAULTY]).set_index("label")
     assert cells.status["attention"] == "finished"

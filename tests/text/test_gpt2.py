@@ -7,13 +7,13 @@ import pytest
 import torch
 from mixer_helpers import READ_AHEAD
 from task_helpers import build_task, describe, parameter_count, settings_of
+from text_helpers import GPT2, task_with_weights_of
 from transformers import AutoTokenizer, GPT2LMHeadModel
 
 from mixmatrix import list_mixers
 from mixmatrix.tasks.text.data import TextData
 from mixmatrix.tasks.text.task import LanguageModelling
 
-GPT2 = "openai-community/gpt2"
 TEXT = "The café on the corner opens at seven, and closes when the bread runs out.\n"
 BYTES = {"vocabulary": 257}
 
@@ -25,26 +25,7 @@ def released():
 
 @pytest.fixture(scope="module")
 def ours(released):
-    weights = {"embedding": released.transformer.wte.weight, "positions": released.transformer.wpe.weight}
-    renamed = {
-        "h.": "blocks.",
-        "ln_f": "norm",
-        "ln_1": "mixer_norm",
-        "ln_2": "mlp_norm",
-        "mlp.c_fc": "up",
-        "mlp.c_proj": "down",
-        "attn.c_proj": "slot.mixer.out",
-    }
-    for name, value in released.transformer.state_dict().items():
-        if not name.startswith(("wte", "wpe")):
-            for old, new in renamed.items():
-                name = name.replace(old, new)
-            parts = ("query", "key", "value") if "c_attn" in name else ("",)
-            for part, piece in zip(parts, value.t().chunk(len(parts)), strict=True):
-                weights["decoder." + name.replace("attn.c_attn", f"slot.mixer.{part}")] = piece
-    task = build_task("text", settings_of("text", "paper"), {"vocabulary": 50257}).eval()
-    task.model.load_state_dict(weights)
-    return task
+    return task_with_weights_of(released)
 
 
 def test_published_parameter_count(ours):

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from mixmatrix.registry.checks.subject import Broken, Case, Subject, differs
+from mixmatrix.registry.costs import counting
 from mixmatrix.registry.macs import Work
 
 LENGTHS = (1024, 4096)
@@ -54,9 +55,9 @@ def state_sizes(subject: Subject, lengths: tuple[int, ...]) -> list[int]:
 def forward_work(subject: Subject, length: int) -> Work:
     x, layout = subject.inputs(Case.near(length, subject.site), 1)
     mixer = subject.with_max_len(max(LENGTHS) + 2).build(noise=0)
-    with torch.no_grad(), Work() as work:
+    with torch.no_grad(), counting(mixer, [mixer]) as count:
         mixer(x, layout)
-    return work
+    return count.work
 
 
 def growth(subject: Subject) -> str:

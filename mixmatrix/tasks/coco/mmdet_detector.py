@@ -76,7 +76,7 @@ def _apply_settings(config: dict[str, Any], settings: DETRSettings, class_weight
         for name, part in config[stack]["layer_cfg"].items():
             part["embed_dims"] = settings.dim
             if name == "ffn_cfg":
-                part.update(feedforward_channels=round(settings.mlp_ratio * settings.dim), ffn_drop=settings.dropout)
+                part.update(feedforward_channels=settings.hidden(stack), ffn_drop=settings.dropout)
             else:
                 part.update(num_heads=settings.heads, dropout=settings.dropout)
 

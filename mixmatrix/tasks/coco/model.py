@@ -28,11 +28,15 @@ class DETR(nn.Module):
         # A wide image and a tall one are padded to a square. Rounding in the resize can add a pixel.
         most = math.ceil((settings.longest_side + 1) / STRIDES[settings.backbone]) ** 2
         self.encoder = nn.ModuleList(
-            Layer([Slot(replace(site, layer=layer, grid_dims=2, max_len=most), ["keep", "pos"])], settings)
+            Layer([Slot(replace(site, layer=layer, grid_dims=2, max_len=most), ["keep", "pos"])], settings, "encoder")
             for layer in range(settings.depth)
         )
         self.decoder = nn.ModuleList(
-            Layer(_decoder_attention(replace(site, layer=layer, depth=settings.decoder_depth), settings), settings)
+            Layer(
+                _decoder_attention(replace(site, layer=layer, depth=settings.decoder_depth), settings),
+                settings,
+                "decoder",
+            )
             for layer in range(settings.decoder_depth)
         )
         self.norm = nn.LayerNorm(dim)
@@ -77,9 +81,9 @@ class DETR(nn.Module):
 class Layer(nn.Module):
     """x = LN(x + mix(x)) for each of its mixers, then x = LN(x + MLP(x))."""
 
-    def __init__(self, mixers: list[nn.Module], settings: DETRSettings) -> None:
+    def __init__(self, mixers: list[nn.Module], settings: DETRSettings, stack: str) -> None:
         super().__init__()
-        dim, hidden = settings.dim, round(settings.mlp_ratio * settings.dim)
+        dim, hidden = settings.dim, settings.hidden(stack)
         self.mixers = nn.ModuleList(mixers)
         self.norms = nn.ModuleList(nn.LayerNorm(dim) for _ in range(len(mixers) + 1))
         self.up, self.down = nn.Linear(dim, hidden), nn.Linear(hidden, dim)

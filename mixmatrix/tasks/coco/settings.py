@@ -24,6 +24,7 @@ class DETRSettings(Section):
     depth: PositiveInt = 6  # of the encoder
     decoder_depth: PositiveInt = 6
     mlp_ratio: PositiveFloat = 8
+    mixer_mlp_ratio: PositiveFloat | None = None  # in the layers that hold the mixer, if it differs
     dropout: Probability = 0.1
     queries: PositiveInt = 100
     raw_ids: bool = False  # one output for every number up to the largest category id, used or not
@@ -32,6 +33,11 @@ class DETRSettings(Section):
 
     image_size: PositiveInt = 800  # the short side
     longest_side: PositiveInt = 1333
+
+    def hidden(self, stack: str) -> int:
+        """The width of the MLPs in the encoder or the decoder."""
+        holds_mixer = stack == "encoder" or self.mix_decoder
+        return round(self.dim * ((holds_mixer and self.mixer_mlp_ratio) or self.mlp_ratio))
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:

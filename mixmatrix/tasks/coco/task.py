@@ -27,6 +27,7 @@ class ObjectDetection(Task):
     version = 1
     Settings, Data = CocoSettings, CocoData
     presets = task_config("coco")["presets"]
+    mlp_setting = "model.mixer_mlp_ratio"
     metric, higher_is_better = "ap", True
 
     model: DETR | MMDetector

@@ -2,7 +2,10 @@
 
 from dataclasses import replace
 
-from mixmatrix.tasks.data import DataInfo, TaskData
+import numpy as np
+
+from mixmatrix.tasks.batches import Samples
+from mixmatrix.tasks.data import DataInfo, TaskData, held_out_count
 from mixmatrix.tasks.nuscenes.augment import augment, cropped
 from mixmatrix.tasks.nuscenes.batch import Batch, collate
 from mixmatrix.tasks.nuscenes.keyframes import Cloud, Keyframes
@@ -31,6 +34,14 @@ class NuScenesData(TaskData):
                 info, splits={**info.splits, "train": replace(train, rows=balanced(train.index, train.rows))}
             )
         return info
+
+    @classmethod
+    def hold_out(cls, train: Samples) -> tuple[Samples, Samples]:
+        """The last key frames, once each: neighbours are nearly alike, and balancing repeats some."""
+        assert isinstance(train, Keyframes)
+        frames = np.unique(train.rows)
+        held_out = frames[-held_out_count(len(frames)) :]
+        return replace(train, rows=train.rows[train.rows < held_out[0]]), replace(train, rows=held_out)
 
     def transform_at(self, sample: Cloud, progress: float) -> Cloud:
         if self.bank and progress < self.settings.augment.paste:

@@ -3,11 +3,13 @@
 from pathlib import Path
 
 from mixmatrix.errors import UsageError
-from mixmatrix.tasks.data import DataInfo, TaskData
-from mixmatrix.tasks.reading.cache import cached
+from mixmatrix.tasks.batches import Samples
+from mixmatrix.tasks.data import DataInfo, TaskData, held_out_count
+from mixmatrix.tasks.reading.cache import cached, digest
 from mixmatrix.tasks.reading.sources import files_under, locate
 from mixmatrix.tasks.text import shards
 from mixmatrix.tasks.text.documents import open_corpus
+from mixmatrix.tasks.text.questions import read_questions
 from mixmatrix.tasks.text.settings import TextSettings
 from mixmatrix.tasks.text.tokenise import tokenise
 from mixmatrix.tasks.text.tokenizer import load_tokenizer
@@ -29,9 +31,11 @@ class TextData(TaskData):
         for split, size in corpus.scored_bytes.items():
             if not size:
                 raise UsageError(f"{source.name} is too small: its {split} split has no text")
+        places = [data.zero_shot] if isinstance(data.zero_shot, str) else data.zero_shot
+        questions = read_questions(places, data.encoding)
         return DataInfo(
             name=source.name,
-            fingerprint=corpus.fingerprint,
+            fingerprint=digest(corpus.fingerprint, questions) if questions else corpus.fingerprint,
             splits={
                 split: Windows(parts, settings.model.context, corpus.scored_bytes.get(split, 0))
                 for split, parts in corpus.splits.items()
@@ -39,7 +43,16 @@ class TextData(TaskData):
             facts={"vocabulary": tokenizer.size},
             notes=corpus.notes,
             sample=source.sample,
+            extras=questions,
         )
+
+    @classmethod
+    def hold_out(cls, train: Samples) -> tuple[Samples, Samples]:
+        """The last windows. Their bytes are not known, so they are scored in bits a token."""
+        assert isinstance(train, Windows)
+        cut = (len(train) - held_out_count(len(train))) * train.context
+        held_out = train.between(cut, train.starts[-1])
+        return train.between(0, cut + 1), Windows(held_out.shards, train.context, held_out.starts[-1] - 1)
 
 
 def _help_topics() -> Path:

@@ -29,9 +29,10 @@ class GPT(nn.Module):
         )
         self.decoder = Transformer(site, ["step"], mlp_ratio=settings.mlp_ratio, gelu="tanh")
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        """[B, N] -> logits [B, N, vocabulary]."""
-        return F.linear(self.decoder(self._embed(tokens, 0)), self.embedding)
+    def forward(self, tokens: Tensor, wanted: Tensor | None = None) -> Tensor:
+        """[B, N] -> logits [B, N, vocabulary], or only those at the positions `wanted` [B, N]."""
+        x = self.decoder(self._embed(tokens, 0))
+        return F.linear(x if wanted is None else x[wanted], self.embedding)
 
     def step(self, tokens: Tensor, start: int, state: list[State] | None) -> tuple[Tensor, list[State]]:
         """The logits of further tokens, the first of which is at position `start`, from the mixers' state."""

@@ -18,6 +18,7 @@ from mixmatrix.tasks.text.picture import draw_surprise
 from mixmatrix.tasks.text.settings import TextSettings
 from mixmatrix.tasks.text.tokenizer import load_tokenizer
 from mixmatrix.tasks.text.tokens import IGNORED
+from mixmatrix.tasks.text.zero_shot import accuracies, log_likelihoods
 
 Batch = tuple[Tensor, Tensor, Tensor]  # inputs and targets [B, N], and bytes [B]: see `Windows`
 
@@ -55,6 +56,14 @@ class LanguageModelling(Task):
             "loss": float(loss),
             "perplexity": float(loss.exp()),
         }
+
+    def extra_scores(self, extras: Mapping[str, Any]) -> dict[str, float]:
+        scores: dict[str, float] = {}
+        tokenizer = load_tokenizer(self.settings.data.tokenizer)
+        for name, questions in extras.items():
+            found = accuracies(questions, log_likelihoods(self.model, tokenizer, questions))
+            scores |= {f"{name}/{metric}": value for metric, value in found.items()}
+        return scores
 
     def preview(self, batch: Batch, folder: Path) -> None:
         inputs, targets, _ = batch

@@ -50,6 +50,16 @@ class Windows:
         inputs[: len(tokens) - 1], targets[: len(tokens) - 1] = tokens[:-1], tokens[1:]
         return torch.from_numpy(inputs), torch.from_numpy(targets), 0 if index else self.total_bytes
 
+    def between(self, start: int, stop: int) -> "Windows":
+        """Windows over these tokens alone."""
+        parts = []
+        for shard, origin in zip(self.shards, self.starts, strict=False):
+            first, last = max(start - origin, 0), min(stop - origin, shard.tokens)
+            if first < last:
+                offset = shard.offset + first * np.dtype(shard.dtype).itemsize
+                parts.append(shard._replace(offset=offset, tokens=last - first))
+        return Windows(parts, self.context)
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_arrays"}  # a map pickles as a copy
 

@@ -1,0 +1,54 @@
+"""Put the comparison into MLflow: the scaled scores, the HTML report and the saved views."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from mixmatrix.errors import one_line
+from mixmatrix.matrix.progress import say
+from mixmatrix.matrix.recording import log_metrics, metric_name
+from mixmatrix.matrix.records import Record
+from mixmatrix.matrix.store import Store, without_credentials
+from mixmatrix.registry.builtin import BASELINE
+from mixmatrix.report.comparison import Comparison, compare
+from mixmatrix.report.views import BASELINE_TAG, OVERALL, REPORT_FILE, REPORT_TAG, current_records, publish_views
+
+
+def publish(store: Store, name: str, baseline: str | None) -> None:
+    experiment = store.experiment(name)
+    comparison = compare(name, current_records(store, experiment), baseline)
+    store.client.set_experiment_tag(experiment.experiment_id, BASELINE_TAG, baseline or BASELINE)
+    _log_scaled_scores(store, comparison)
+    try:
+        _attach_report(store, experiment, comparison)
+    except Exception as error:  # the runs are safe, and their table must still be printed
+        say(f"warning: the HTML report was not stored: {without_credentials(one_line(error))}")
+    publish_views(store, store.experiment(name), comparison.records, ranked=bool(comparison.standings))
+
+
+def _log_scaled_scores(store: Store, comparison: Comparison) -> None:
+    """`overall` is the same on all runs of a mixer, so that the UI's mean over them is the report's figure."""
+    overall = {standing.row: standing.scaled.mean for standing in comparison.standings if standing.scaled}
+    for place in comparison.places.values():
+        scale = comparison.scales.get(place.column)
+        for run in place.runs:
+            scaled = scale(run.score) if scale and run.score is not None else None
+            if changed := _changed(run, {metric_name(f"scaled/{run.column}"): scaled, OVERALL: overall.get(place.row)}):
+                log_metrics(store.client, run.run_id, changed)
+
+
+def _changed(run: Record, values: Mapping[str, float | None]) -> dict[str, float]:
+    """A metric cannot be deleted, so one that no longer holds becomes NaN."""
+    stored = {name: value for name, value in run.metrics.items() if not math.isnan(value)}
+    return {name: math.nan if value is None else value for name, value in values.items() if stored.get(name) != value}
+
+
+def _attach_report(store: Store, experiment: Any, comparison: Comparison) -> None:
+    """An experiment has no artifacts of its own, and a run for the purpose would be no cell, so one cell holds it."""
+    from mixmatrix.report.page import as_html
+
+    runs = dict.fromkeys((record.run_id for record in comparison.records), store)
+    holder = experiment.tags.get(REPORT_TAG)
+    holder = holder if holder in runs else next(iter(runs))
+    store.client.log_text(holder, as_html(comparison, runs), REPORT_FILE)
+    store.client.set_experiment_tag(experiment.experiment_id, REPORT_TAG, holder)

@@ -1,0 +1,199 @@
+"""The words and tables that all formats share, as plain text."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from mixmatrix.matrix.records import TRIAL, Record
+from mixmatrix.matrix.sweeps import worded
+from mixmatrix.report.comparison import Comparison
+from mixmatrix.report.grid import Place
+from mixmatrix.report.inference import FEWEST_SEEDS, LEVEL, MOST_SEEDS, Estimate, estimate
+from mixmatrix.report.published import published_for
+from mixmatrix.report.standings import Standing
+
+
+class Sheet(NamedTuple):
+    title: str
+    headings: list[str]
+    rows: list[list[str]]
+
+
+def direction(record: Record) -> str:
+    return "↑" if record.higher_is_better else "↓"
+
+
+def amount(count: float | None, missing: str = "") -> str:
+    if count is None:
+        return missing
+    return f"{count / 1e9:.2f}G" if count >= 1e9 else f"{count / 1e6:.2f}M" if count >= 1e6 else f"{count / 1e3:.1f}k"
+
+
+def with_interval(value: Estimate, style: str = ".4f") -> str:
+    return f"{value.mean:{style}}" + ("" if value.half_width is None else f" ± {value.half_width:{style.lstrip('+')}}")
+
+
+def score_text(place: Place | None) -> str:
+    if place is None:
+        return "not run"
+    counts = [f"{count} {status}" for status, count in place.unfinished.items()]
+    if place.score is None:
+        return (
+            ", ".join(place.unfinished if len(place.runs) == 1 or "unsupported" in place.unfinished else counts)
+            or "incomplete"
+        )
+    tally = f" ({', '.join([f'n={len(place.by_seed)}', *counts])})" if len(place.runs) > 1 else ""
+    return with_interval(place.score) + tally + "*" * bool(place.marks)
+
+
+def verdict_text(place: Place) -> str:
+    text = place.verdict or (f"none: {place.why_no_verdict}" if place.why_no_verdict else "")
+    if place.difference is None or place.verdict in ("better", "worse"):
+        return text
+    if place.difference.half_width is None:
+        return f"{text} (at least {FEWEST_SEEDS} are needed)"
+    return f"{text} ({f'about {place.seeds_needed}' if place.seeds_needed else f'over {MOST_SEEDS}'} seeds would tell)"
+
+
+def claim_text(place: Place) -> str:
+    if place.margin is None:
+        return ""
+    return {True: "yes", False: "not shown", None: "too few seeds"}[place.matches] + f", within {place.margin:.3g}"
+
+
+def standing_text(standing: Standing) -> list[str]:
+    if standing.scaled is None:
+        return ["", standing.row, f"not ranked: no result on {', '.join(standing.lacks)}", ""]
+    lost = f" (with {standing.lost} failed or diverged)" if standing.lost else ""
+    chance = "" if standing.improvement is None else f"{standing.improvement:.2f}"
+    return [str(standing.rank), standing.row, with_interval(standing.scaled, ".2f") + lost, chance]
+
+
+def scores_sheet(comparison: Comparison) -> Sheet:
+    headings = ["mixer"]
+    for column, record in comparison.columns.items():
+        headings += [f"{column}\n{record.metric} {direction(record)}", "params"]
+    rows = []
+    for row in comparison.rows:
+        places = [comparison.places.get((row, column)) for column in comparison.columns]
+        cells = [(score_text(place), amount(place.example.parameters) if place else "") for place in places]
+        rows.append([row, *(text for pair in cells for text in pair)])
+    return Sheet(comparison.title, headings, rows)
+
+
+def further_sheets(comparison: Comparison, with_costs: bool = True) -> list[Sheet]:
+    """Those that have anything to say, without their empty columns."""
+    baseline = comparison.baseline
+    places = [place for column in comparison.columns for place in comparison.down(column) if place.score]
+    verdicts = [
+        [p.column, p.row, with_interval(p.difference, "+.4f") if p.difference else "", verdict_text(p), claim_text(p)]
+        for p in places
+        if p.row != baseline and len(p.runs) > 1 and (baseline, p.column) in comparison.places
+    ]
+    marked = {place.row for place in places if place.marks and place.column in comparison.scales}
+    ranking = [standing_text(standing) for standing in comparison.standings]
+    for standing, cells in zip(comparison.standings, ranking, strict=True):
+        cells[2] += "*" * (standing.row in marked and standing.scaled is not None)
+    terms = [[p.column, p.row, *_terms(p)] for p in places if p.example.match or p.example.search]
+    costs = [[p.column, p.row, *_costs(p)] for p in places if with_costs]
+    reported = [[p.column, p.row, score_text(p), *found] for p in places if (found := published_for(p))]
+    extras = sorted({name for place in places for name in place.example.extra})
+    extra = [[p.column, p.row, *(_extra(p, name) for name in extras)] for p in places if p.example.extra]
+    across = ["rank", "mixer", f"scaled ({comparison.control} 0, {baseline} 1)", f"chance of beating {baseline}"]
+    sheets = [
+        Sheet(f"Against {baseline}", ["task", "mixer", "difference", "verdict", f"matches {baseline}"], verdicts),
+        Sheet(f"Across {', '.join(comparison.scales)}", across, ranking),
+        Sheet(
+            "Matching and tuning",
+            ["task", "mixer", "settings changed", "blocks against the baseline's", "rates tried"],
+            terms,
+        ),
+        Sheet("Cost", ["task", "mixer", "params", "MACs a sample", "step", "timed as"], costs),
+        Sheet("Beside published figures", ["task", "mixer", "ours", "reported, not reproduced", "source"], reported),
+        Sheet("Further measures", ["task", "mixer", *extras], extra),
+    ]
+    return [_without_empty_columns(sheet) for sheet in sheets if sheet.rows]
+
+
+def notes(comparison: Comparison) -> list[str]:
+    """What must travel with the scores. An indented line is about the data named before it."""
+    return [*_method(comparison), *_data(comparison), *dict.fromkeys(_mixers(comparison))]
+
+
+def _terms(place: Place) -> list[str]:
+    example = place.example
+    changes = "; ".join(dict.fromkeys(worded(_rounded(run.changes)) for run in place.runs if run.changes))
+    rates = ", ".join(f"{rate:g}" for rate in example.search["rates"]) if example.search else ""
+    return [changes or "none", "" if example.mismatch is None else f"{example.mismatch:+.1%} {example.match}", rates]
+
+
+def _rounded(changes: dict[str, float]) -> dict[str, str]:
+    return {key: f"{value:.4g}" for key, value in changes.items()}
+
+
+def _costs(place: Place) -> list[str]:
+    example, time = place.example, place.step_time_ms
+    step = "" if time is None else f"{time:.1f} ms"
+    return [amount(example.parameters), amount(example.macs, "unknown"), step, place.timed_as if step else ""]
+
+
+def _extra(place: Place, name: str) -> str:
+    values = [run.extra[name] for run in place.runs if name in run.extra]
+    return with_interval(estimate(values)) if values else ""
+
+
+def _without_empty_columns(sheet: Sheet) -> Sheet:
+    kept = [index for index in range(len(sheet.headings)) if any(row[index] for row in sheet.rows)]
+    return Sheet(sheet.title, [sheet.headings[index] for index in kept], [[row[i] for i in kept] for row in sheet.rows])
+
+
+def _method(comparison: Comparison) -> Iterator[str]:
+    baseline, control = comparison.baseline, comparison.control
+    if any(len({run.seed for run in place.runs}) > 1 for place in comparison.places.values()):
+        yield f"Scores are the mean ± its {1 - LEVEL:.0%} interval over the n seeds that finished."
+    else:
+        yield f"One seed: differences may be noise, and a verdict needs at least --seeds {FEWEST_SEEDS}."
+    if comparison.comparisons:
+        yield (
+            f"Verdicts are paired t-tests with Holm's correction for {comparison.comparisons} comparisons, at "
+            f"{LEVEL:.0%}; the intervals are not corrected. Inconclusive does not mean equal: --margin tests that."
+        )
+    if baseline not in comparison.rows:
+        yield f"There are no verdicts, since {baseline} is not among the mixers; name another with --baseline."
+    elif control not in comparison.rows and len(comparison.columns) > 1:
+        yield f"Tasks are put on one scale only if {control} is among the mixers."
+    for column in comparison.blunt:
+        yield f"{column} does not tell mixers apart, and is not ranked: {baseline} is not shown to beat {control}."
+    if not any(place.example.match for place in comparison.places.values()):
+        yield "Sizes are not matched: --match params does that."
+
+
+def _data(comparison: Comparison) -> Iterator[str]:
+    for column, example in comparison.columns.items():
+        data, places = example.dataset.removesuffix(" (sample data)"), comparison.down(column)
+        yield f"{column} is scored on the {example.split} split of {data}{f': {TRIAL}' * example.sample_data}."
+        if column != example.column:
+            yield f"  it is kept apart from {example.column}, whose data, settings, budget or version differ"
+        folds = {place.row: ", ".join(map(str, sorted(filter(None, place.folds)))) for place in places if place.score}
+        if len(set(folds.values())) > 1:
+            each = "; ".join(f"{row} has {listed}" for row, listed in folds.items())
+            yield f"  these means are over different folds, and cannot be compared: {each}"
+        elif any(folds.values()):
+            yield f"  folds averaged: {next(iter(folds.values()))}"
+        noted = {place.row: dict.fromkeys(note for run in place.runs for note in run.notes) for place in places}
+        for note in dict.fromkeys(note for own in noted.values() for note in own):
+            whose = [row for row, own in noted.items() if note in own]
+            yield f"  {note}" + (f" ({', '.join(whose)})" if len(whose) < len(places) else "")
+
+
+def _mixers(comparison: Comparison) -> Iterator[str]:
+    for place in comparison.places.values():
+        if place.row != place.example.label:
+            yield f"{place.row} is {place.example.description}, with other code or options than {place.example.label}."
+        elif place.row != place.example.description:
+            yield f"{place.row} is {place.example.description}."
+    for row in comparison.rows:
+        places = [comparison.places[row, column] for column in comparison.columns if (row, column) in comparison.places]
+        for mark in dict.fromkeys(mark for place in places for mark in place.marks):
+            yield f"* {','.join(place.column for place in places if mark in place.marks)}/{row}: {mark}"
+    for place in comparison.places.values():
+        yield from (f"{place.column}/{place.row} {run.status}: {run.reason}" for run in place.runs if run.reason)

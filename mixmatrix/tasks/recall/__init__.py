@@ -1,0 +1,1 @@
+"""Synthetic probes of what a mixer can remember."""

@@ -1,0 +1,39 @@
+"""Sequences that are generated as they are asked for."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mixmatrix.tasks.data import DataInfo, TaskData
+from mixmatrix.tasks.recall.probes import PROBES, Probe, chance
+from mixmatrix.tasks.recall.settings import ProbeSettings, RecallSettings
+
+SPLITS = ("train", "val", "test")
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Each is a function of its split and number, so the splits are separate streams, the same for every seed."""
+
+    data: ProbeSettings
+    split: str
+
+    def __len__(self) -> int:
+        return self.data.train_size if self.split == "train" else self.data.test_size
+
+    def __getitem__(self, index: int) -> Probe:
+        random = np.random.default_rng([SPLITS.index(self.split), index])
+        return PROBES[self.data.probe](self.data, random, self.split == "train")
+
+
+class RecallData(TaskData):
+    @classmethod
+    def describe(cls, settings: RecallSettings) -> DataInfo:
+        data = settings.data
+        return DataInfo(
+            name=f"generated {data.probe.replace('_', '-')} sequences",
+            fingerprint="generated",  # the settings say all there is
+            splits={split: Sequences(data, split) for split in SPLITS},
+            notes=[f"guessing among all possible answers scores {chance(data):.3g}"],
+            sample=data.sample,
+        )

@@ -1,0 +1,184 @@
+"""Intervals and verdicts against scipy, and against simulated scores whose truth is known."""
+
+import numpy as np
+import pytest
+from report_helpers import compared, runs
+from scipy import stats
+
+from mixmatrix.report.inference import LEVEL, holm, seeds_needed
+from mixmatrix.report.wording import further_sheets, notes, score_text
+
+MARGIN = {"margin": {"baseline": "attention", "within": "1"}}
+
+
+def simulated(random, seeds, shift=0.0, tasks=2, mixers=4, **fields):
+    """Seeds are lucky for all mixers alike, five times as much as they are for one. Only m0 is shifted."""
+    groups = []
+    for task in map(str, range(tasks)):
+        luck = 50 + 5 * random.normal(size=seeds)
+        for label in ("attention", *(f"m{number}" for number in range(mixers))):
+            groups.append(runs(label, luck + random.normal(size=seeds) + shift * (label == "m0"), task, **fields))
+    return compared(*groups)
+
+
+def assert_no_more_often_than_the_level(events):
+    assert stats.binomtest(sum(events), len(events), LEVEL, alternative="greater").pvalue > 0.05
+    assert sum(events) > len(events) * LEVEL / 4  # a test that never speaks would pass too
+
+
+@pytest.mark.parametrize("seeds", [3, 8])
+def test_with_no_true_difference_a_report_has_any_verdict_no_more_often_than_the_level(seeds):
+    random = np.random.default_rng(0)
+    reports = (simulated(random, seeds) for _ in range(1000))
+    assert_no_more_often_than_the_level(
+        [any(p.verdict in ("better", "worse") for p in r.places.values()) for r in reports]
+    )
+
+
+def test_a_mixer_that_is_worse_by_the_margin_is_said_to_match_no_more_often_than_the_level():
+    random = np.random.default_rng(0)
+    reports = (simulated(random, 5, shift=-1, tasks=3, mixers=1, **MARGIN) for _ in range(1000))
+    assert_no_more_often_than_the_level([any(place.matches for place in report.places.values()) for report in reports])
+
+
+@pytest.mark.parametrize(
+    ("shift", "higher", "verdict"), [(4, True, "better"), (-4, True, "worse"), (4, False, "worse")]
+)
+def test_a_planted_difference_is_found_though_the_seeds_differ_more(shift, higher, verdict):
+    random = np.random.default_rng(0)
+    found = [simulated(random, 8, shift, higher_is_better=higher).places["m0", "0"].verdict for _ in range(100)]
+    assert found.count(verdict) > 90
+
+
+def test_an_equal_mixer_matches_with_enough_seeds_where_it_is_still_inconclusive():
+    place = simulated(np.random.default_rng(0), 60, **MARGIN).places["m0", "0"]
+    assert (place.verdict, place.matches) == ("inconclusive", True)
+
+
+def test_the_figures_are_scipys():
+    ours, theirs = [0.71, 0.76, 0.70, 0.79], [0.70, 0.72, 0.68, 0.73]
+    margin = {"margin": {"baseline": "attention", "within": "2%"}}
+    place = compared(runs("attention", theirs), runs("mine", ours, **margin)).places["mine", "t"]
+    paired = stats.ttest_rel(ours, theirs)
+    assert place.p_value == pytest.approx(paired.pvalue)
+    assert place.difference.interval == pytest.approx(paired.confidence_interval())
+    assert place.score.interval == pytest.approx(stats.ttest_1samp(ours, 0).confidence_interval())
+    assert place.margin == pytest.approx(0.02 * 0.7075) and place.matches
+
+
+def test_holms_steps():
+    assert holm([0.04, 0.01, 0.03, 0.005]) == pytest.approx([0.06, 0.03, 0.06, 0.02])
+
+
+def test_the_seeds_that_are_asked_for_would_tell_four_times_in_five():
+    pilot = np.array([0.0, 1, 2])  # a mean of one standard deviation
+    needed = seeds_needed(pilot, comparisons=5)
+    draws = np.random.default_rng(0).normal(1, 1, (4000, needed))
+    power = [np.mean(stats.ttest_1samp(draws[:, :n], 0, axis=1).pvalue < LEVEL / 5) for n in (needed - 2, needed)]
+    assert power[0] < 0.8 <= power[1] + 0.01
+
+
+def test_too_few_seeds_give_no_verdict_and_say_how_many_would():
+    report = compared(runs("attention", [0.5, 0.6]), runs("mine", [0.9, 0.95], **MARGIN), runs("twin", [0.5, 0.6]))
+    assert [(place.verdict, place.matches) for place in report.places.values()] == [(None, None)] * 3
+    said = [row[3] for row in further_sheets(report)[0].rows]
+    assert said == ["none: too few seeds (about 3 seeds would tell)", "none: too few seeds (over 100 seeds would tell)"]
+    assert "at least --seeds 3" in notes(compared(runs("attention", [1]), runs("mine", [2])))[0]
+
+
+def test_differences_with_no_spread_are_no_certainty():
+    report = compared(runs("attention", [0.5] * 3), runs("mine", [1.0] * 3), runs("twin", [0.5] * 3))
+    assert [report.places[row, "t"].verdict for row in ("mine", "twin")] == ["inconclusive"] * 2
+    assert report.places["mine", "t"].seeds_needed == 7
+
+
+def test_a_margin_counts_only_if_every_run_had_it_and_against_its_own_baseline():
+    base, other, mine = runs("attention", [1, 2, 3]), runs("other", [1, 2, 3]), runs("mine", [1.1, 2, 3.2], **MARGIN)
+    assert compared(base, mine).places["mine", "t"].matches
+    assert compared(base, mine[:2], runs("mine", [1.1, 2, 3.2])[2:]).places["mine", "t"].margin is None
+    assert compared(base, other, mine, baseline="other").places["mine", "t"].margin is None
+
+
+BASE, CONTROL = [0.80, 0.82, 0.78, 0.80], [0.40, 0.41, 0.39, 0.40]
+
+
+def two_tasks(*more):
+    errors = [
+        runs(label, 10 - np.array(s), "u", higher_is_better=False)
+        for label, s in (("attention", BASE), ("identity", CONTROL))
+    ]
+    return compared(runs("attention", BASE), runs("identity", CONTROL), *errors, *more)
+
+
+def standing(report, row):
+    return next(each for each in report.standings if each.row == row)
+
+
+def test_tasks_meet_on_a_scale_from_the_control_to_the_baseline():
+    ahead, behind = np.array([1.0, 1.04, 0.96, 1.0]), np.array([0.6, 0.81, 0.5, 0.49])
+    report = two_tasks(runs("mine", ahead), runs("mine", 10 - behind, "u", higher_is_better=False))
+    assert [report.places["mine", task].scaled for task in "tu"] == pytest.approx([1.5, 0.5])
+    assert {each.row: each.scaled.mean for each in report.standings} == pytest.approx(
+        {"attention": 1, "mine": 1, "identity": 0}
+    )
+    welch = stats.ttest_ind((ahead - BASE) / 0.8, -(behind - BASE) / 0.8, equal_var=False).confidence_interval()
+    assert standing(report, "mine").scaled.interval == pytest.approx((1 + welch.low, 1 + welch.high))
+    chances = [stats.mannwhitneyu(own, BASE).statistic / 16 for own in (ahead, behind)]
+    assert standing(report, "mine").improvement == pytest.approx(np.mean(chances))
+
+
+def test_lost_seeds_are_counted_and_cost_the_verdict():
+    report = two_tasks(
+        runs("shaky", [1.2, "diverged", 1.2, "failed"]), runs("shaky", 10 - np.array(BASE), "u", higher_is_better=False)
+    )
+    place = report.places["shaky", "t"]
+    assert "(n=2, 1 diverged, 1 failed)" in score_text(place) and place.verdict is None
+    assert place.why_no_verdict == "of its 4 runs, 1 diverged and 1 failed"
+    shaky = standing(report, "shaky")
+    assert shaky.lost == 2 and shaky.scaled.mean == pytest.approx(((2 + 2 - 0.025 - 0.025) / 4 + 1) / 2)
+
+
+def test_a_mixer_that_skips_a_task_is_not_ranked():
+    report = two_tasks(
+        runs("vision", [2.0, 2.1, 2.2, 2.0]), runs("vision", ["unsupported"] * 4, "u", higher_is_better=False)
+    )
+    assert [(each.row, each.rank) for each in report.standings] == [("attention", 1), ("identity", 2), ("vision", None)]
+    assert standing(report, "vision").lacks == ["u"] and standing(report, "vision").scaled is None
+
+
+@pytest.mark.parametrize("control", [[0.9, 0.9, 0.9, 0.9], [0.70, 0.90, 0.70, 0.88]])
+def test_a_task_where_attention_does_not_beat_identity_is_flagged_and_not_ranked(control):
+    report = two_tasks(runs("attention", BASE, "v"), runs("identity", control, "v"))
+    assert (report.blunt, list(report.scales)) == (["v"], ["t", "u"])
+    assert any(line.startswith("v does not tell mixers apart") for line in notes(report))
+
+
+def test_the_variants_of_a_task_share_its_weight():
+    sweep = [
+        runs(label, s, "v", variant=f"k={k}")
+        for k in range(3)
+        for label, s in (("attention", BASE), ("identity", CONTROL), ("mine", CONTROL))
+    ]
+    report = two_tasks(*sweep, runs("mine", BASE), runs("mine", 10 - np.array(BASE), "u", higher_is_better=False))
+    assert standing(report, "mine").scaled.mean == pytest.approx(2 / 3)
+
+
+def test_unlike_runs_are_never_pooled_and_one_cell_counts_once():
+    report = compared(
+        runs("mine", [1, 2]),
+        runs("mine", [1, "failed", 3]),
+        runs("mine", [5, 6], contender="edited"),
+        runs("mine", [7, 8], setup="longer"),
+    )
+    means = {key: (place.score.mean, len(place.runs)) for key, place in report.places.items()}
+    assert means == {("mine", "t"): (2, 3), ("mine (2)", "t"): (5.5, 2), ("mine", "t (2)"): (7.5, 2)}
+
+
+def test_folds_are_averaged_within_a_seed_and_are_no_further_seeds():
+    folds = [
+        runs(label, [fold + gain], fold=fold)
+        for fold in range(1, 6)
+        for label, gain in (("attention", 0), ("mine", 0.1 * fold))
+    ]
+    place = compared(*folds).places["mine", "t"]
+    assert place.by_seed == pytest.approx({0: 3.3}) and place.verdict is None

@@ -1,0 +1,82 @@
+"""GPT-2's weights in our model, and lm-evaluation-harness as the reference for its zero-shot scores.
+
+python tests/text_helpers.py FOLDER [LIMIT] prints both sets of scores for the questions in FOLDER.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from task_helpers import build_task, settings_of
+
+from mixmatrix.tasks.text.questions import read_questions
+from mixmatrix.tasks.text.tokenizer import load_tokenizer
+from mixmatrix.tasks.text.zero_shot import accuracies, log_likelihoods
+
+GPT2 = "openai-community/gpt2"
+
+
+def task_with_weights_of(released):
+    weights = {"embedding": released.transformer.wte.weight, "positions": released.transformer.wpe.weight}
+    renamed = {
+        "h.": "blocks.",
+        "ln_f": "norm",
+        "ln_1": "mixer_norm",
+        "ln_2": "mlp_norm",
+        "mlp.c_fc": "up",
+        "mlp.c_proj": "down",
+        "attn.c_proj": "slot.mixer.out",
+    }
+    for name, value in released.transformer.state_dict().items():
+        if not name.startswith(("wte", "wpe")):
+            for old, new in renamed.items():
+                name = name.replace(old, new)
+            parts = ("query", "key", "value") if "c_attn" in name else ("",)
+            for part, piece in zip(parts, value.t().chunk(len(parts)), strict=True):
+                weights["decoder." + name.replace("attn.c_attn", f"slot.mixer.{part}")] = piece
+    task = build_task("text", settings_of("text", "paper"), {"vocabulary": 50257}).eval()
+    task.model.load_state_dict(weights)
+    return task
+
+
+def harness_scores(released, name, file, limit):
+    """Its own definition of the task, pointed at a local file: the scores, and each choice's log-likelihood."""
+    import lm_eval
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
+
+    [definition] = [
+        path
+        for path in Path(lm_eval.__file__).with_name("tasks").glob(f"{name.partition('_')[0]}/*.yaml")
+        if f"task: {name}" in path.read_text().splitlines()
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        local = (
+            f"dataset_path: json\ndataset_name: null\ndataset_kwargs: {{data_files: '{file}', cache_dir: '{folder}'}}"
+        )
+        splits = "training_split: null\nvalidation_split: null\ntest_split: train"
+        Path(folder, "local.yaml").write_text(f"include: {definition}\ntask: local\n{local}\n{splits}\n")
+        manager = TaskManager(include_path=folder, include_defaults=False)
+        model = HFLM(released, tokenizer=GPT2, batch_size=8)
+        found = lm_eval.simple_evaluate(model, tasks=["local"], limit=limit, task_manager=manager, bootstrap_iters=0)
+    scores = {
+        key.partition(",")[0]: v for key, v in found["results"]["local"].items() if key in ("acc,none", "acc_norm,none")
+    }
+    return scores, np.array([choice[0] for sample in found["samples"]["local"] for choice in sample["filtered_resps"]])
+
+
+def our_scores(task, name, file, limit):
+    questions = read_questions([str(file)], "utf-8")[name][:limit]
+    likelihoods = log_likelihoods(task.model, load_tokenizer(GPT2), questions)
+    return accuracies(questions, likelihoods), likelihoods
+
+
+if __name__ == "__main__":
+    from transformers import GPT2LMHeadModel
+
+    gpt2, limit = GPT2LMHeadModel.from_pretrained(GPT2).eval(), int(sys.argv[2]) if sys.argv[2:] else None
+    for file in sorted(Path(sys.argv[1]).glob("*_val.jsonl")):
+        given = file.stem.removesuffix("_val"), file, limit
+        (ours, mine), (theirs, its) = our_scores(task_with_weights_of(gpt2), *given), harness_scores(gpt2, *given)
+        print(f"{given[0]}: ours {ours}, lm-eval {theirs}, likelihoods within {abs(mine - its).max():.1g}", flush=True)
