@@ -13,7 +13,7 @@ from mixmatrix.report.comparison import Comparison, compare
 from mixmatrix.report.table import print_table
 from mixmatrix.report.views import BASELINE_TAG, current_records
 
-_BY_SUFFIX = {".md": "md", ".csv": "csv", ".json": "json", ".tex": "latex", ".html": "html"}
+_BY_SUFFIX = {".md": "md", ".csv": "csv", ".json": "json", ".tex": "latex", ".html": "html", ".htm": "html"}
 
 
 def report_command(

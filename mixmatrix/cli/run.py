@@ -11,6 +11,7 @@ from mixmatrix.matrix.store import Store, without_credentials
 from mixmatrix.matrix.sweeps import worded
 from mixmatrix.report.comparison import compare
 from mixmatrix.report.table import print_table
+from mixmatrix.report.views import current_records
 
 
 def run_command(matrix: Matrix, dry_run: bool, debug: bool) -> int:
@@ -20,7 +21,15 @@ def run_command(matrix: Matrix, dry_run: bool, debug: bool) -> int:
             _list_cells(runner)
             return int(any(fit.outcome.status == "failed" for fit in runner.fits.values()))
         records = run_and_publish(runner)
-    print_table(compare(matrix.experiment, records, matrix.baseline), console())
+    # With every seed that the store has of these pairs, so that asking for fewer cannot hide one.
+    current = current_records(runner.store, runner.store.experiment(matrix.experiment))
+    order = {pair: index for index, pair in enumerate(dict.fromkeys(cell.pair for cell in runner.cells))}
+    shown = sorted(
+        (r for r in current if (r.column, r.label) in order), key=lambda r: (order[r.column, r.label], r.seed)
+    )
+    print_table(compare(matrix.experiment, shown, matrix.baseline), console())
+    if others := len(current) - len(shown):
+        say(f"\nThis matrix holds {others} more runs. `{command_name()} report` judges all of them together.")
     say(f"\nCompare the runs in MLflow: {_ui_command(runner.store)}")
     return int(any(record.status in ("failed", "diverged") for record in records))
 
@@ -33,7 +42,7 @@ def _list_cells(runner: Runner) -> None:
     cells = table("cell", "data", "parameters", "state")
     for cell in runner.cells:
         if record := runner.finished.get(cell):
-            parameters, state = float(record.parameters or 0), "finished earlier"
+            parameters, state = float(record.parameters or 0), f"{record.status} earlier"
         else:
             fit = runner.fits[cell.pair].outcome
             parameters = fit.metrics.get("cost/parameters", 0)

@@ -36,6 +36,8 @@ def variants_of(tasks: Sequence[str], matrix: Matrix, overrides: Mapping[str, An
     variants = []
     for task in tasks:
         own_sweep, own_overrides = _addressed_to(task, sweep), _addressed_to(task, overrides)
+        if both := sorted(own_sweep.keys() & own_overrides.keys()):
+            raise UsageError(f"{task}: {both[0]} is both set and swept; drop one")
         data = {name: place for name, place in matrix.data.items() if name == task}
         terms = [matrix.preset, matrix.match, matrix.tune, data]
         family = short_hash([task, own_overrides, list(own_sweep), *terms])

@@ -9,13 +9,11 @@ from collections.abc import Sequence
 from mixmatrix.matrix.cells import Cell
 from mixmatrix.matrix.records import Record
 
+ENDED = ("finished", "diverged")  # a divergence is a result: trying again until it went away would keep only the luck
+
 
 def finished_runs(cells: Sequence[Cell], earlier: Sequence[Record]) -> dict[Cell, Record]:
-    finished = {
-        (record.column, record.label, record.identity): record
-        for record in earlier
-        if record.status == "finished" or (record.is_trial and record.status == "diverged")  # which is its answer
-    }
+    finished = {(record.column, record.label, record.identity): record for record in earlier if record.status in ENDED}
     return {cell: finished[key] for cell in cells if (key := (*cell.pair, cell.identity)) in finished}
 
 
@@ -27,7 +25,7 @@ def standing_runs(cells: Sequence[Cell], earlier: Sequence[Record]) -> set[str]:
     contenders |= {cell.contender.label: cell.contender.identity for cell in cells}
 
     standing = {}
-    for record in sorted(earlier, key=lambda record: record.status == "finished"):  # the latest finished run wins
+    for record in sorted(earlier, key=lambda record: record.status in ENDED):  # the latest that ended wins
         place = (record.column, record.label, record.seed, record.fold)
         comparable = (setups.get(record.column), contenders.get(record.label)) == (record.setup, record.contender)
         if comparable:

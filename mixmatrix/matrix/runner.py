@@ -58,8 +58,8 @@ class Runner:
         self._set_current_runs()
         count = f"{len(self.pending)} to run, {self.jobs} at a time"
         say(f"{self.matrix.experiment}: {len(self.cells)} cells, {len(self.finished)} finished earlier, {count}")
-        if any(cell.setup.margin not in (None, record.margin) for cell, record in self.finished.items()):
-            say("a margin counts only if it was declared before a cell trained, so the finished cells keep theirs")
+        if any(c.setup.margin not in (None, record.margin) for c, record in self.finished.items() if c.seed == 0):
+            say("a margin counts only if it was declared before a mixer's first run, so it is not applied to all")
 
         fitted = {cell: replace(cell, changes=self.fits[cell.pair].outcome.changes) for cell in self.pending}
         searches = self._tune(list(fitted.values()))

@@ -38,7 +38,7 @@ def compare(title: str, records: Sequence[Record], baseline: str | None = None) 
     rows = sorted(dict.fromkeys(row for row, _ in places), key=lambda row: (row != baseline, row != control))
     columns = {column: place.example for (_, column), place in places.items()}
 
-    comparisons = judge(places, baseline)
+    comparisons = judge(places, baseline, control)
     scales, blunt = scales_of(places, list(columns), baseline, control)
     for (_, column), place in places.items():
         if column in scales and place.score:

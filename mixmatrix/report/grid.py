@@ -25,6 +25,7 @@ class Place:
     p_value: float | None = None  # adjusted
     seeds_needed: int | None = None
     margin: float | None = None
+    margin_is_vacuous: bool = False
     matches: bool | None = None  # is shown to be no worse than the baseline by the margin
     scaled: float | None = None
     by_seed: dict[int, float] = field(init=False)  # the mean over the folds, of each seed that has all of them

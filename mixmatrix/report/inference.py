@@ -46,6 +46,11 @@ def p_above_zero(differences: np.ndarray) -> float:
     return float(special.stdtr(n - 1, -mean / differences.std(ddof=1) * math.sqrt(n)))
 
 
+def p_within(slack: np.ndarray) -> float:
+    """That differences plus a margin are above zero. A perfect tie must not fare worse than a near one."""
+    return float(slack[0] <= 0) if np.ptp(slack) <= 1e-12 * abs(slack.mean()) else p_above_zero(slack)
+
+
 def p_not_zero(differences: np.ndarray) -> float:
     return min(2 * p_above_zero(differences), 2 * p_above_zero(-differences), 1.0)
 
@@ -67,6 +72,11 @@ def seeds_needed(differences: np.ndarray, comparisons: int) -> int | None:
         enough = (0.5**n < level) & (differences.mean() != 0)
     enough &= n > len(differences)
     return int(n[enough.argmax()]) if enough.any() else None
+
+
+def unseen_share(seeds: int) -> float:
+    """The largest share of runs that could go wrong without any of these seeds being likely to show it."""
+    return 1 - LEVEL ** (1 / seeds)
 
 
 def probability_of_improvement(ours: np.ndarray, theirs: np.ndarray) -> float:

@@ -42,7 +42,7 @@ def as_html(comparison: Comparison, store_of: Mapping[str, Store]) -> str:
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, with its own fonts
         each = max(MOST_PICTURES // len(scored), 2)
         details = {column: _details(places, colours, store_of, each) for column, places in scored.items() if places}
-        sweeps = [(task, charts.scaling(places, colours)) for (task, _), places in families.items()]
+        sweeps = [(places, charts.scaling(places, colours)) for places in families.values()]
     template = files(__package__).joinpath("page.html").read_text("utf-8")
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined

@@ -11,6 +11,7 @@ from mixmatrix.matrix.records import Record
 from mixmatrix.matrix.store import Store, without_credentials
 from mixmatrix.registry.builtin import BASELINE
 from mixmatrix.report.comparison import Comparison, compare
+from mixmatrix.report.grid import LOST
 from mixmatrix.report.views import BASELINE_TAG, OVERALL, REPORT_FILE, REPORT_TAG, current_records, publish_views
 
 
@@ -32,7 +33,7 @@ def _log_scaled_scores(store: Store, comparison: Comparison) -> None:
     for place in comparison.places.values():
         scale = comparison.scales.get(place.column)
         for run in place.runs:
-            scaled = scale(run.score) if scale and run.score is not None else None
+            scaled = scale and (scale.lost if run.status in LOST else None if run.score is None else scale(run.score))
             if changed := _changed(run, {metric_name(f"scaled/{run.column}"): scaled, OVERALL: overall.get(place.row)}):
                 log_metrics(store.client, run.run_id, changed)
 

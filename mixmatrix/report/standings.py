@@ -24,6 +24,7 @@ Places = Mapping[tuple[str, str], Place]
 class Scale(NamedTuple):
     control: float
     baseline: float
+    lost: float = 0  # what a seed that failed or diverged counts as: the control, or the worst run if that is lower
 
     def __call__(self, score: float) -> float:
         return (score - self.control) / (self.baseline - self.control)
@@ -32,7 +33,7 @@ class Scale(NamedTuple):
 @dataclass
 class Standing:
     row: str
-    lacks: list[str]  # columns that count, and in which it has no result; it is then not ranked
+    lacks: list[str]  # columns that count, and in which it lacks any of the baseline's runs; it is then not ranked
     scaled: Estimate | None = None
     improvement: float | None = None  # the probability that a run of it beats one of the baseline
     lost: int = 0  # seeds that failed or diverged
@@ -52,7 +53,9 @@ def scales_of(
         is_ahead = (top.score.mean - bottom.score.mean) * (1 if top.example.higher_is_better else -1) > 0
         is_tested = len(gain) >= FEWEST_SEEDS and np.ptp(gain) > 0
         if is_ahead and not (is_tested and p_above_zero(gain) >= LEVEL):
-            scales[column] = Scale(bottom.score.mean, top.score.mean)
+            scale = Scale(bottom.score.mean, top.score.mean)
+            scores = [score for (_, at), place in places.items() if at == column for score in place.by_seed.values()]
+            scales[column] = scale._replace(lost=min(0, *map(scale, scores)))
         else:
             blunt.append(column)
     return scales, blunt
@@ -65,33 +68,28 @@ def standings_of(places: Places, rows: Sequence[str], scales: Mapping[str, Scale
     task_of = {column: places[baseline, column].example.task for column in scales}
     variants = Counter(task_of.values())
     weights = [1 / (len(variants) * variants[task_of[column]]) for column in scales]
-    floors = {
-        column: min(
-            [0, *(scale(s) for (_, at), place in places.items() if at == column for s in place.by_seed.values())]
-        )
-        for column, scale in scales.items()
-    }
 
     def scaled(row: str, column: str) -> dict[int, float]:
-        """A seed that failed or diverged counts as the control, or as the column's worst run if that is lower."""
-        place = places.get((row, column))
+        place, scale = places.get((row, column)), scales[column]
         if place is None or place.folds != places[baseline, column].folds:
             return {}
-        lost = dict.fromkeys(place.lost_seeds, floors[column])
-        return {seed: scales[column](score) for seed, score in place.by_seed.items()} | lost
+        return {seed: scale(score) for seed, score in place.by_seed.items()} | dict.fromkeys(
+            place.lost_seeds, scale.lost
+        )
 
     standings, reference = [], [scaled(baseline, column) for column in scales]
     for row in rows:
-        own = [scaled(row, column) for column in scales]
-        pairs = list(zip(own, reference, strict=True))
-        differences = [np.array([a[seed] - b[seed] for seed in a if seed in b]) for a, b in pairs]
-        standing = Standing(row, [column for column, each in zip(scales, differences, strict=True) if not len(each)])
+        pairs = list(zip((scaled(row, column) for column in scales), reference, strict=True))
+        standing = Standing(row, [column for column, (a, b) in zip(scales, pairs, strict=True) if b.keys() - a.keys()])
+        if not standing.lacks and not any(places[row, column].by_seed for column in scales):
+            standing.lacks = list(scales)
         if not standing.lacks:
-            ahead = weighted_estimate(differences, weights)
-            level = float(np.dot(weights, [np.mean(list(each.values())) for each in reference]))
-            chances = [probability_of_improvement(*(np.array(list(each.values())) for each in pair)) for pair in pairs]
-            standing.scaled = Estimate(level + ahead.mean, None if row == baseline else ahead.half_width)
-            standing.improvement = None if row == baseline else float(np.dot(weights, chances))
+            values = [(np.array(list(a.values())), np.array(list(b.values()))) for a, b in pairs]
+            ahead = weighted_estimate([np.array([a[seed] - b[seed] for seed in b]) for a, b in pairs], weights)
+            mean = float(np.dot(weights, [ours.mean() for ours, _ in values]))
+            standing.scaled = Estimate(mean, None if row == baseline else ahead.half_width)
+            if row != baseline:
+                standing.improvement = float(np.dot(weights, [probability_of_improvement(*pair) for pair in values]))
             standing.lost = sum(len(places[row, column].lost_seeds) for column in scales)
         standings.append(standing)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from mixmatrix.report.grid import Place
-from mixmatrix.report.inference import FEWEST_SEEDS, LEVEL, estimate, holm, p_above_zero, p_not_zero, seeds_needed
+from mixmatrix.report.inference import FEWEST_SEEDS, LEVEL, estimate, holm, p_not_zero, p_within, seeds_needed
 
 
 def gains(place: Place, baseline: Place) -> np.ndarray:
@@ -16,7 +16,7 @@ def gains(place: Place, baseline: Place) -> np.ndarray:
     )
 
 
-def judge(places: Mapping[tuple[str, str], Place], baseline: str) -> int:
+def judge(places: Mapping[tuple[str, str], Place], baseline: str, control: str) -> int:
     """Fill in the verdicts, and return the number of comparisons that they are corrected for."""
     paired = []
     for (row, column), place in places.items():
@@ -44,8 +44,13 @@ def judge(places: Mapping[tuple[str, str], Place], baseline: str) -> int:
 
     for place, reference, _ in paired:
         place.margin = _margin(place, reference)
-    claims = [(place, gain + place.margin) for place, _, gain in tested if place.margin is not None]
-    for (place, _), p_value in zip(claims, holm([p_above_zero(gain) for _, gain in claims]), strict=True):
+        place.margin_is_vacuous = _is_vacuous(place.margin, reference, places.get((control, place.column)))
+    claims = [
+        (place, gain + place.margin)
+        for place, _, gain in tested
+        if place.margin is not None and not place.margin_is_vacuous
+    ]
+    for (place, _), p_value in zip(claims, holm([p_within(gain) for _, gain in claims]), strict=True):
         place.matches = p_value < LEVEL
     return len(tested)
 
@@ -63,10 +68,19 @@ def _obstacle(place: Place, reference: Place) -> str | None:
 
 
 def _margin(place: Place, reference: Place) -> float | None:
-    """The one that all of its runs were started with, if that was against this baseline."""
-    declared = place.runs[0].margin
-    if not declared or declared["baseline"] != reference.example.label or any(r.margin != declared for r in place.runs):
+    """The one that its first run was started with, if that was against this baseline."""
+    declared = min(place.runs, key=lambda run: run.seed).margin
+    if not declared or declared["baseline"] != reference.example.label:
         return None
     within, score = declared["within"], reference.score
     assert score is not None
     return float(within[:-1]) / 100 * abs(score.mean) if within.endswith("%") else float(within)
+
+
+def _is_vacuous(margin: float | None, reference: Place, control: Place | None) -> bool:
+    """Whether a mixer could match while it scores nothing, or no more than the control."""
+    assert reference.score is not None
+    leads = [abs(reference.score.mean)] if reference.example.higher_is_better else []
+    if control is not None and control is not reference and len(lead := gains(reference, control)):
+        leads.append(lead.mean())
+    return margin is not None and any(margin >= lead for lead in leads)

@@ -1,13 +1,14 @@
 """The words and tables that all formats share, as plain text."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from mixmatrix.matrix.records import TRIAL, Record
 from mixmatrix.matrix.sweeps import worded
 from mixmatrix.report.comparison import Comparison
 from mixmatrix.report.grid import Place
-from mixmatrix.report.inference import FEWEST_SEEDS, LEVEL, MOST_SEEDS, Estimate, estimate
+from mixmatrix.report.inference import FEWEST_SEEDS, LEVEL, MOST_SEEDS, Estimate, estimate, unseen_share
 from mixmatrix.report.published import published_for
 from mixmatrix.report.standings import Standing
 
@@ -56,13 +57,16 @@ def verdict_text(place: Place) -> str:
 
 def claim_text(place: Place) -> str:
     if place.margin is None:
-        return ""
+        is_late = any(run.margin for run in place.runs) and not place.runs[0].margin
+        return "no test: the margin came after its first run" if is_late else ""
+    if place.margin_is_vacuous:
+        return f"no test: within {place.margin:.3g}, no mixing at all would match"
     return {True: "yes", False: "not shown", None: "too few seeds"}[place.matches] + f", within {place.margin:.3g}"
 
 
 def standing_text(standing: Standing) -> list[str]:
     if standing.scaled is None:
-        return ["", standing.row, f"not ranked: no result on {', '.join(standing.lacks)}", ""]
+        return ["", standing.row, f"not ranked: it lacks runs on {', '.join(standing.lacks)}", ""]
     lost = f" (with {standing.lost} failed or diverged)" if standing.lost else ""
     chance = "" if standing.improvement is None else f"{standing.improvement:.2f}"
     return [str(standing.rank), standing.row, with_interval(standing.scaled, ".2f") + lost, chance]
@@ -84,10 +88,11 @@ def further_sheets(comparison: Comparison, with_costs: bool = True) -> list[Shee
     """Those that have anything to say, without their empty columns."""
     baseline = comparison.baseline
     places = [place for column in comparison.columns for place in comparison.down(column) if place.score]
+    several_seeds = any(run.seed for run in comparison.records)
     verdicts = [
         [p.column, p.row, with_interval(p.difference, "+.4f") if p.difference else "", verdict_text(p), claim_text(p)]
         for p in places
-        if p.row != baseline and len(p.runs) > 1 and (baseline, p.column) in comparison.places
+        if p.row != baseline and several_seeds and (baseline, p.column) in comparison.places
     ]
     marked = {place.row for place in places if place.marks and place.column in comparison.scales}
     ranking = [standing_text(standing) for standing in comparison.standings]
@@ -157,14 +162,33 @@ def _method(comparison: Comparison) -> Iterator[str]:
             f"Verdicts are paired t-tests with Holm's correction for {comparison.comparisons} comparisons, at "
             f"{LEVEL:.0%}; the intervals are not corrected. Inconclusive does not mean equal: --margin tests that."
         )
+    if matching := [len(place.by_seed) for place in comparison.places.values() if place.matches]:
+        seeds = min(matching)
+        yield f"A match is of ordinary runs: {seeds} seeds can miss a failure in up to {unseen_share(seeds):.0%} of all."
+    unscaled = [column for column in comparison.columns if column not in (*comparison.scales, *comparison.blunt)]
     if baseline not in comparison.rows:
         yield f"There are no verdicts, since {baseline} is not among the mixers; name another with --baseline."
-    elif control not in comparison.rows and len(comparison.columns) > 1:
-        yield f"Tasks are put on one scale only if {control} is among the mixers."
+    elif unscaled and len(comparison.columns) > 1:
+        yield f"Not ranked, for lack of scores of {baseline} and the control, {control}: {', '.join(unscaled)}."
     for column in comparison.blunt:
         yield f"{column} does not tell mixers apart, and is not ranked: {baseline} is not shown to beat {control}."
-    if not any(place.example.match for place in comparison.places.values()):
-        yield "Sizes are not matched: --match params does that."
+
+    def where(is_so: Callable[[Place], object]) -> str | None:
+        columns = [column for column in comparison.columns if not any(map(is_so, comparison.down(column)))]
+        return None if not columns else "" if len(columns) == len(comparison.columns) else f" on {', '.join(columns)}"
+
+    if (unmatched := where(lambda place: place.example.match)) is not None:
+        yield f"Sizes are not matched{unmatched}: --match params does that."
+    if (untuned := where(lambda place: place.example.search)) is not None:
+        yield f"All mixers share one learning rate{untuned}: --tune finds each its own."
+    for task in dict.fromkeys(run.task for run in comparison.columns.values() if run.variant):
+        families = defaultdict(list)
+        for column, run in comparison.columns.items():
+            if run.task == task:
+                families[run.family].append(column)
+        if len(families) > 1:
+            apart = " / ".join(", ".join(columns) for columns in families.values())
+            yield f"These come from different matrices, and may differ in more than the swept settings: {apart}."
 
 
 def _data(comparison: Comparison) -> Iterator[str]:

@@ -93,3 +93,11 @@ def test_audit_logs_its_figures_and_verdict_to_the_run(command):
     for line, message in (("text/identity/0 --name smoke", "the audit is of plga"), ("text/plga/1", "did you mean")):
         with pytest.raises(UsageError, match=message):
             command(f"audit {line} --store moved")
+
+
+def test_a_seed_that_diverged_is_neither_tried_again_nor_hidden_by_asking_for_fewer(command):
+    smoke = "run --preset smoke --tasks recall --plugin faulty.py --debug --mixers diverges"
+    command(f"{smoke} --seeds 2", status=1)
+    assert re.search(r"diverges +2 diverged", command(smoke, status=1))
+    store = Store(None)
+    assert len(store.runs(store.experiment(None).experiment_id)) == 2

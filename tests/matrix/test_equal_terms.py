@@ -193,6 +193,7 @@ def test_scaled_scores_and_a_margin_reach_the_store_and_the_report(store):
             {"sweep": {f"pom.{name}": list(range(1, 30)) for name in ("degree", "expand", "groups")}},
             "24,389 combinations",
         ),
+        ({"sweep": {"model.dim": [32, 64]}, "set": {"recall.model.dim": 8}}, "both set and swept"),
         ({"margin": "-1"}, "should be above zero"),
         ({"margin": {"text": 0.1}}, "text, which is not in this matrix"),
         ({"baseline": "pim"}, "did you mean 'pom'"),

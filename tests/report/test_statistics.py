@@ -6,7 +6,7 @@ from report_helpers import compared, runs
 from scipy import stats
 
 from mixmatrix.report.inference import LEVEL, holm, seeds_needed
-from mixmatrix.report.wording import further_sheets, notes, score_text
+from mixmatrix.report.wording import claim_text, further_sheets, notes, score_text
 
 MARGIN = {"margin": {"baseline": "attention", "within": "1"}}
 
@@ -92,11 +92,25 @@ def test_differences_with_no_spread_are_no_certainty():
     assert report.places["mine", "t"].seeds_needed == 7
 
 
-def test_a_margin_counts_only_if_every_run_had_it_and_against_its_own_baseline():
-    base, other, mine = runs("attention", [1, 2, 3]), runs("other", [1, 2, 3]), runs("mine", [1.1, 2, 3.2], **MARGIN)
-    assert compared(base, mine).places["mine", "t"].matches
-    assert compared(base, mine[:2], runs("mine", [1.1, 2, 3.2])[2:]).places["mine", "t"].margin is None
-    assert compared(base, other, mine, baseline="other").places["mine", "t"].margin is None
+def test_a_margin_counts_only_if_the_first_run_had_it_and_against_its_own_baseline():
+    base, other, scores = runs("attention", [1, 2, 3]), runs("other", [1, 2, 3]), [1.1, 2, 3.2]
+    declared, plain = runs("mine", scores, **MARGIN), runs("mine", scores)
+    assert compared(base, declared[:1], plain[1:]).places["mine", "t"].matches
+    assert "came after" in claim_text(compared(base, plain[:1], declared[1:]).places["mine", "t"])
+    assert compared(base, other, declared, baseline="other").places["mine", "t"].margin is None
+
+
+def test_a_perfect_tie_matches_and_the_report_says_what_few_seeds_can_miss():
+    report = compared(runs("attention", [2] * 3), runs("tie", [2] * 3, **MARGIN), runs("low", [0.5] * 3, **MARGIN))
+    assert [report.places[row, "t"].matches for row in ("tie", "low")] == [True, False]
+    assert any("3 seeds can miss a failure in up to 63%" in line for line in notes(report))
+
+
+@pytest.mark.parametrize(("level", "control"), [(0.9, []), (5, runs("identity", [4.5, 4.6, 4.4]))])
+def test_a_margin_that_anything_would_meet_gets_no_test(level, control):
+    scores = level + np.array([0, 0.01, -0.01])
+    place = compared(runs("attention", scores), control, runs("mine", scores[::-1], **MARGIN)).places["mine", "t"]
+    assert place.matches is None and claim_text(place).startswith("no test")
 
 
 BASE, CONTROL = [0.80, 0.82, 0.78, 0.80], [0.40, 0.41, 0.39, 0.40]
@@ -182,3 +196,16 @@ def test_folds_are_averaged_within_a_seed_and_are_no_further_seeds():
     ]
     place = compared(*folds).places["mine", "t"]
     assert place.by_seed == pytest.approx({0: 3.3}) and place.verdict is None
+
+
+@pytest.mark.parametrize("scores", [[0.9], [0.9, 0.9, "running", "running"], ["diverged"] * 4])
+def test_a_mixer_without_the_baselines_seeds_or_any_score_is_not_ranked(scores):
+    report = compared(runs("attention", BASE), runs("identity", CONTROL), runs("mine", scores))
+    assert standing(report, "mine").rank is None
+
+
+def test_the_notes_say_which_columns_are_on_other_terms():
+    points = [runs("a", [1], "v", variant=f"k={k}", family=family, match="params") for k, family in enumerate("xxy")]
+    lines = notes(compared(runs("a", [1]), *points))
+    assert "Sizes are not matched on t: --match params does that." in lines
+    assert any(line.endswith("swept settings: v[k=0], v[k=1] / v[k=2].") for line in lines)
