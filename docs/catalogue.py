@@ -20,7 +20,7 @@ HEAD = f"""# Catalogue of mixers
 *Adapted* means through a [bridge](mixers.md#bridges) that changes the model, and marks its runs. Options are set with
 `--set NAME.OPTION=VALUE`, and some change the capabilities.
 
-Sizes are of one layer with its default options, on a sequence of width {DIM} with {HEADS} heads.
+Sizes are of a first layer, so `pom_hybrid`'s are PoM's, with default options, at width {DIM} with {HEADS} heads.
 MACs are for one token, [counted](results.md#what-a-run-holds) as the code runs, at {LENGTHS[0]} and {LENGTHS[1]:,}
 tokens. The state is the numbers that a stream holds for one sample.
 """

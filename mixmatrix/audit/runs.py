@@ -40,6 +40,8 @@ def audit_run(store: Store, record: Record, prompts: int, tokens: int, data: str
     try:
         info = describe_data("text", settings)
     except UsageError as error:
+        if data is not None:
+            raise
         raise UsageError(f"{error}. If the run's text has moved, give it with --data") from error
 
     count = min(tokens, context // 2)

@@ -11,6 +11,7 @@ from mixmatrix.registry.checks.suite import Report, examine, first_breaches, mix
 from mixmatrix.registry.loading import load_plugins
 from mixmatrix.registry.options import check_options
 from mixmatrix.registry.rules import RULES
+from mixmatrix.tasks.reading.cache import with_progress
 
 _WORDS = {"holds": "ok", "broken": "BROKEN", "declared": "excepted"}
 
@@ -31,7 +32,7 @@ def check_command(name: str, plugins: list[str], settings: list[str] | None, dim
         console().print(f"{error}. If it needs another size, give --dim and --heads.", soft_wrap=True)
         return 1
     say(f"{name}: {len(checks)} checks at width {dim} with {heads} heads, on {device}")
-    report = examine(checks)
+    report = examine(with_progress(checks, "checking"))
     _print(name, report)
     return int(bool(first_breaches(report.results)))
 

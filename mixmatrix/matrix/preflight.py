@@ -1,5 +1,6 @@
 """Before any training, find whether a cell's mixer fits its model and keeps the rules, and what it costs."""
 
+import math
 import traceback
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,7 +23,7 @@ from mixmatrix.registry.slots import Slot, bridges_in_use, slots_of
 from mixmatrix.tasks.base import Task
 from mixmatrix.tasks.settings import TrainSettings
 
-RELIED_ON = {"shapes", "gradients", "batch", "future", "blocks", "padding", "mask", "inputs", "streaming"}
+RELIED_ON = {"shapes", "repeatable", "gradients", "batch", "future", "blocks", "padding", "mask", "inputs", "streaming"}
 
 
 def preflight(cell: Cell, live: bool, cores: int, emit: Emit) -> Outcome:
@@ -57,6 +58,17 @@ def preflight(cell: Cell, live: bool, cores: int, emit: Emit) -> Outcome:
         changes=dict(cell.changes),
         implementation=seen.implementation,
     )
+
+
+def leak_after_training(cell: Cell, live: bool, model: Task) -> str | None:
+    """A branch that a schedule or a buffer fades in is still silent before training."""
+    for slot, fresh in _subjects(cell, live, model, {}, model.device).items():
+        subject, rule = replace(fresh, trained=slot.mixer), "future" if slot.site.causal is True else "blocks"
+        if slot.site.causal and rule not in subject.capabilities.exceptions:
+            broken = breach(subject, rule)
+            if broken and math.isfinite(broken.gap):  # random tokens may overflow a trained mixer, which is no leak
+                return f"after training, in layer {slot.site.layer}, {subject.plugin.name} {explained(rule, broken)}"
+    return None
 
 
 def paired(cell: Cell) -> Outcome:

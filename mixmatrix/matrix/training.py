@@ -24,6 +24,7 @@ from mixmatrix.matrix.checkpoint import save_checkpoint
 from mixmatrix.matrix.devices import device_of, mixes_precision, using_threads
 from mixmatrix.matrix.events import Emit, Outcome
 from mixmatrix.matrix.monitor import Diverged, Monitor
+from mixmatrix.matrix.preflight import leak_after_training
 from mixmatrix.matrix.tuning import without_the_scored_split
 from mixmatrix.registry.seeding import reseed
 from mixmatrix.tasks.base import Task
@@ -67,6 +68,8 @@ def train(cell: Cell, live: bool, cores: int, folder: Path, emit: Emit) -> Outco
             peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else _peak_resident_bytes() - resident
             metrics["cost/peak_memory_mb"] = peak / 2**20
         save_checkpoint(cell, task, folder / "checkpoint.pt")
+        if leak := leak_after_training(cell, live, task.to(device)):
+            return Outcome("failed", leak, hardware=hardware)
         extras, notes = _extra_scores(task, info, device)
         notes += _preview(task, data, device, folder)
     return Outcome("finished", metrics=metrics | extras, notes=notes, hardware=hardware)

@@ -15,7 +15,12 @@ class Rule(NamedTuple):
 RULES = {
     "shapes": Rule(
         "any length, grid and batch size gives a finite output of the input's shape, and leaves the input alone",
-        "a length assumed to be even or square, a squeeze() that drops an axis of 1, or an in-place operation",
+        "a length assumed to be even or square, a squeeze(), an in-place operation, or a forward that is not "
+        "forward(x) -> y, or forward(x, layout) -> y in a Mixer",
+    ),
+    "repeatable": Rule(
+        "in evaluation mode the same input gives the same output",
+        "dropout that ignores self.training, random features drawn in forward, or a memory kept between calls",
     ),
     "gradients": Rule(
         "gradients are finite, and reach the input and every parameter",
@@ -23,7 +28,7 @@ RULES = {
     ),
     "batch": Rule(
         "no sample of a batch reads another",
-        "BatchNorm, a reduction over all axes, or a reshape that folds the batch into the tokens",
+        "BatchNorm, a layer without batch_first=True, a reduction over all axes, or a reshape across the batch",
     ),
     "future": Rule(
         "at a causal site no token reads a later one",
@@ -56,7 +61,7 @@ RULES = {
     ),
     "saving": Rule(
         "the state dict restores the mixer, and it can be copied after a training step",
-        "a random tensor that is neither a parameter nor a buffer, or an activation kept on the module",
+        "a tensor that is no parameter or buffer, a list in place of a ModuleList, or an activation kept on the module",
     ),
     "cost": Rule(
         "a mixer that is declared linear is so in every mode, with no loop over single tokens",
@@ -73,7 +78,7 @@ def rules_for(site: Site, uses: Collection[str], can: Capabilities) -> list[str]
         "padding": "keep" in uses,
         "mask": "mask" in uses,
         "inputs": site.cross or "pos" in uses,
-        "streaming": bool(site.causal) and "step" in uses,
+        "streaming": bool(site.causal) and "step" in uses and "repeatable" not in can.exceptions,
         "cost": can.linear,
     }
     return [rule for rule in RULES if applies.get(rule, True)]

@@ -155,6 +155,8 @@ def _cost_axis(axes: Axes, name: str, values: Sequence[float]) -> None:
         axes.set_xscale("log")
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.xaxis.set_minor_locator(NullLocator())
+    elif 0 < max(values) < 1.2 * min(values):  # or sizes that were matched would look far apart
+        axes.set_xlim(0.9 * min(values), 1.1 * max(values))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 

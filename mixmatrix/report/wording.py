@@ -61,7 +61,7 @@ def claim_text(place: Place) -> str:
         return "no test: the margin came after its first run" if is_late else ""
     if place.margin_is_vacuous:
         return f"no test: within {place.margin:.3g}, no mixing at all would match"
-    return {True: "yes", False: "not shown", None: "too few seeds"}[place.matches] + f", within {place.margin:.3g}"
+    return {True: "yes", False: "not shown", None: "too few seeds"}[place.matches] + f" (margin {place.margin:.3g})"
 
 
 def standing_text(standing: Standing) -> list[str]:
@@ -69,7 +69,7 @@ def standing_text(standing: Standing) -> list[str]:
         return ["", standing.row, f"not ranked: it lacks runs on {', '.join(standing.lacks)}", ""]
     lost = f" (with {standing.lost} failed or diverged)" if standing.lost else ""
     chance = "" if standing.improvement is None else f"{standing.improvement:.2f}"
-    return [str(standing.rank), standing.row, with_interval(standing.scaled, ".2f") + lost, chance]
+    return [str(standing.rank), standing.row, with_interval(standing.scaled, "z.2f") + lost, chance]
 
 
 def scores_sheet(comparison: Comparison) -> Sheet:
@@ -163,8 +163,8 @@ def _method(comparison: Comparison) -> Iterator[str]:
             f"{LEVEL:.0%}; the intervals are not corrected. Inconclusive does not mean equal: --margin tests that."
         )
     if matching := [len(place.by_seed) for place in comparison.places.values() if place.matches]:
-        seeds = min(matching)
-        yield f"A match is of ordinary runs: {seeds} seeds can miss a failure in up to {unseen_share(seeds):.0%} of all."
+        n = min(matching)
+        yield f"A match cannot rule out failures: {n} seeds can miss one that hits {unseen_share(n):.0%} of runs."
     unscaled = [column for column in comparison.columns if column not in (*comparison.scales, *comparison.blunt)]
     if baseline not in comparison.rows:
         yield f"There are no verdicts, since {baseline} is not among the mixers; name another with --baseline."

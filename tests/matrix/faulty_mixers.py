@@ -94,3 +94,14 @@ class OneLength(nn.Linear):
 
     def forward(self, x):
         return super().forward(x.mT).mT
+
+
+@register_mixer("warms", reads_ahead=False)
+class FadesInALeak(nn.Linear):
+    def __init__(self, dim):
+        super().__init__(dim, dim)
+        self.steps = 0
+
+    def forward(self, x):
+        self.steps += self.training
+        return super().forward(x) + (self.steps > 3) * x.roll(-1, dims=1)

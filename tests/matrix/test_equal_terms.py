@@ -159,10 +159,8 @@ def test_scaled_scores_and_a_margin_reach_the_store_and_the_report(store):
     line = (
         f"run --preset smoke --tasks recall --seeds 3 --set train.steps=150 --set train.lr=0.01 --store {store} --debug"
     )
-    result = CliRunner().invoke(app, f"{line} --mixers attention,identity,window --margin recall=0.25")
-    assert re.search(r"recall +window +\+0.0000 .* inconclusive .* (yes|not shown), within 0.25", result.stdout), (
-        result.output
-    )
+    result = CliRunner().invoke(app, f"{line} --mixers attention,identity,window --margin recall=0.1")
+    assert re.search(r"recall +window +\+0.0000 .* inconclusive .* yes \(margin 0.1\)", result.stdout), result.output
     means = {
         row["label"]: row["score"]
         for row in json.loads(CliRunner().invoke(app, f"report --store {store} --format json").stdout)["summary"]
@@ -173,7 +171,7 @@ def test_scaled_scores_and_a_margin_reach_the_store_and_the_report(store):
         assert record.metrics["overall/scaled"] == pytest.approx(record.label != "identity", abs=1e-3)
 
     late = CliRunner().invoke(app, f"{line} --mixers attention,window --margin 50%")
-    assert "declared before" in late.stderr and "within 0.25" in late.stdout
+    assert "declared before" in late.stderr and "margin 0.1)" in late.stdout
 
 
 @pytest.mark.parametrize(

@@ -57,3 +57,10 @@ def test_a_sparse_mixer_that_reads_everything_is_marked_and_scores_as_attention(
 def test_a_local_mixer_is_marked_where_the_class_token_is_read(run):
     cells = run(mixers="conv2former,mamba,vim", tasks="imagenet", set={"model.readout": "published", "train.steps": 0})
     assert ["class token" in "".join(marks) for marks in cells.marks] == [True, False, False]
+
+
+def test_a_leak_that_fades_in_during_training_gets_no_score(run):
+    [cell] = run(mixers="warms", tasks="text").itertuples()
+    assert cell.status == "failed" and re.match(
+        "after training, in layer 0, warms breaks the rule 'future'", cell.reason
+    )

@@ -97,6 +97,15 @@ def kept_on_module(self, v, layout):
     return v
 
 
+def remembers(self, v, layout):
+    earlier, self.memory = getattr(self, "memory", 0), v.detach().float().mean()
+    return v + earlier
+
+
+def routed(self, v, layout):
+    return torch.where(v[..., :1] > v[..., 1:2], v.float().cos(), -v.float().tanh())
+
+
 def added_in_place(v, state):
     state = torch.zeros_like(v[:, :1]) if state is None else state
     y = state + v.cumsum(1)
@@ -143,6 +152,13 @@ GALLERY = {
     "squeezes a batch of one": ("shapes", lambda s, v, _: v.squeeze(0) * 1, {}),
     "variance of one token": ("shapes", lambda s, v, _: v / v.std(1, keepdim=True), {}),
     "overwrites its input": ("shapes", lambda s, v, _: v + 0 * s.given.clamp_(-1, 1).sum(), {}),
+    "dropout in evaluation": ("repeatable", lambda s, v, _: F.dropout(v, 0.1), CAUSAL),
+    "remembers the last call": ("repeatable", remembers, {}),
+    "peek on a rare branch": (
+        "future",
+        lambda s, v, _: v + (s.training and random.random() < 0.1) * next_token(v),
+        CAUSAL,
+    ),
     "detaches": ("gradients", lambda s, v, _: v.detach(), {}),
     "rounds": ("gradients", lambda s, v, _: v.round(), {}),
     "root of zero": ("gradients", lambda s, v, _: v + (v - v).sqrt(), {}),
@@ -217,11 +233,14 @@ FOLLOWS = {
     "blocks": {"streaming"},
     "future": {"streaming", "padding"},
     "shapes": set(RULES),
+    "repeatable": set(RULES),
     "gradients": {"padding", "precision"},
 }
 
 SOUND = {
     "dropout": (lambda s, v, _: F.dropout(v.float().cumsum(1), 0.5, s.training), CAUSAL),
+    "hard routing": (routed, CAUSAL),
+    "random, and says so": (lambda s, v, _: F.dropout(v, 0.1), CAUSAL | {"exceptions": {"repeatable": "it samples"}}),
     "padded FFT": (lambda s, v, _: filtered(v, 2 * v.shape[1])[:, : v.shape[1]], CAUSAL),
     "weights with a valid range": (lambda s, v, _: v * (s.silent + 0.3).sqrt(), CAUSAL),
     "its own step": (lambda s, v, _: v.cumsum(1), CAUSAL, summed),
@@ -261,6 +280,22 @@ def test_a_failure_names_the_rule_a_small_case_and_the_cause():
     assert line.startswith("planted (causal) breaks the rule 'future'")
     assert "in training mode on 17 tokens, changing the tokens from 5 on moved the output" in line
     assert "at token 4. The usual cause is a mean" in line
+
+
+def test_a_pass_that_cannot_be_repeated_is_not_blamed_on_other_rules():
+    planted(*GALLERY["dropout in evaluation"][1:])
+    with pytest.raises(CheckFailed) as failure:
+        check_mixer("planted")
+    (line,) = str(failure.value).splitlines()
+    assert "'repeatable'" in line and not any("layer" in check.site for check in mixer_checks("planted"))
+
+
+def test_lazy_layers_are_named_as_the_cause():
+    register_mixer("lazy")(
+        type("Lazy", (nn.Sequential,), {"__init__": lambda self, dim: nn.Sequential.__init__(self, nn.LazyLinear(dim))})
+    )
+    with pytest.raises(CheckFailed, match="it has lazy layers"):
+        check_mixer("lazy")
 
 
 def test_a_fault_in_odd_layers_alone_is_caught():

@@ -103,7 +103,7 @@ def test_a_margin_counts_only_if_the_first_run_had_it_and_against_its_own_baseli
 def test_a_perfect_tie_matches_and_the_report_says_what_few_seeds_can_miss():
     report = compared(runs("attention", [2] * 3), runs("tie", [2] * 3, **MARGIN), runs("low", [0.5] * 3, **MARGIN))
     assert [report.places[row, "t"].matches for row in ("tie", "low")] == [True, False]
-    assert any("3 seeds can miss a failure in up to 63%" in line for line in notes(report))
+    assert any("3 seeds can miss one that hits 63%" in line for line in notes(report))
 
 
 @pytest.mark.parametrize(("level", "control"), [(0.9, []), (5, runs("identity", [4.5, 4.6, 4.4]))])

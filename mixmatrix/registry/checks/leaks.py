@@ -1,15 +1,19 @@
 """Find which tokens a mixer reads, by changing some and watching the others."""
 
+import random
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mixmatrix.mixers.layout import Layout
 from mixmatrix.registry.checks.subject import MODES, SHORT, Broken, Case, Subject, differs, disturbed, require_same
+from mixmatrix.registry.seeding import reseed
 
 RANDOM_CUTS = 3
+SEEDS = 40  # for a mixer that draws in training: a branch taken one time in ten is all but sure to be met
 
 
 def check_batch(subject: Subject) -> None:
@@ -23,6 +27,8 @@ def check_batch(subject: Subject) -> None:
             before, after = subject.output(x, layout, mode), subject.output(*others, mode)
             require_same(after, before, said, watched)
 
+        if not subject.is_repeatable:
+            continue
         alone = subject.output(x[1:2], replace(layout, context=None if context is None else context[1:2]))
         said = f"in evaluation mode on {case}, taking a sample out of its batch"
         require_same(alone, subject.output(x, layout)[1:2], said)
@@ -43,14 +49,17 @@ def check_future(subject: Subject) -> None:
             continue
         x, plain = subject.inputs(case, len(cuts))
         for layout, given in _with_and_without_keep(subject, x, plain):
-            for mode in MODES:
-                said = f"in {mode} mode on {case}{given}"
+            draws = case is subject.cases[0] and subject.trained is None and _draws_in_training(subject, x, layout)
+            for mode, seed in [(mode, 0) for mode in subject.modes] + [
+                ("training", s) for s in range(1, SEEDS * draws)
+            ]:
+                said = f"in {mode} mode on {case}{given}" + ", for some random draws" * bool(seed)
                 try:
-                    _require_causal(subject, x, layout, mode, cuts, said)
+                    _require_causal(subject, x, layout, mode, seed, cuts, said)
                 except Broken:
                     # One cut for all rows, or a leak between samples would be taken for one from the future.
                     for cut in cuts:
-                        _require_causal(subject, x, layout, mode, cut.expand_as(cuts), said)
+                        _require_causal(subject, x, layout, mode, seed, cut.expand_as(cuts), said)
 
 
 def check_blocks(subject: Subject) -> None:
@@ -119,6 +128,16 @@ def _cuts(case: Case) -> Tensor:
     return torch.cat([cuts[[0, -1]], chunk_ends[:1], chunk_ends[-1:], drawn]).unique()
 
 
+def _draws_in_training(subject: Subject, x: Tensor, layout: Layout) -> bool:
+    def next_draws() -> tuple[float, ...]:
+        return float(torch.rand(())), float(torch.rand((), device=x.device)), random.random(), np.random.rand()
+
+    subject.output(x, layout, "training")
+    after_a_pass = next_draws()
+    reseed("check", "pass", 0, device=subject.device)
+    return next_draws() != after_a_pass
+
+
 def _with_and_without_keep(subject: Subject, x: Tensor, layout: Layout) -> Iterator[tuple[Layout, str]]:
     """A mixer often takes another path, and forgets the causal mask, once it is handed one for padding."""
     yield layout, ""
@@ -126,7 +145,7 @@ def _with_and_without_keep(subject: Subject, x: Tensor, layout: Layout) -> Itera
         yield replace(layout, keep=torch.ones_like(x[..., 0], dtype=torch.bool)), " with Layout.keep"
 
 
-def _require_causal(subject: Subject, x: Tensor, layout: Layout, mode: str, cuts: Tensor, said: str) -> None:
+def _require_causal(subject: Subject, x: Tensor, layout: Layout, mode: str, seed: int, cuts: Tensor, said: str) -> None:
     earlier = (torch.arange(x.shape[1]) < cuts[:, None]).to(x.device)
-    before, after = subject.output(x, layout, mode), subject.output(disturbed(x, earlier), layout, mode)
+    before, after = (subject.output(tokens, layout, mode, seed) for tokens in (x, disturbed(x, earlier)))
     require_same(after, before, [f"{said}, changing the tokens from {cut} on" for cut in cuts.tolist()], earlier)

@@ -27,7 +27,8 @@ def check_padding(subject: Subject) -> None:
         if is_first:
             _require_junk_to_be_ignored(subject, x, layout, rows)
         filled = _filled(x, layout, math.nan)
-        _require_rows_to_be_as_alone(subject, *filled, rows, grids, also_training=is_first)
+        if subject.is_repeatable:
+            _require_rows_to_be_as_alone(subject, *filled, rows, grids, also_training=is_first)
         if is_first:
             _require_finite_gradients(subject, *filled, case)
 

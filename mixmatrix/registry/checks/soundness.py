@@ -29,6 +29,8 @@ def check_shapes(subject: Subject) -> None:
             try:
                 with torch.no_grad():
                     y = (subject.build().train() if mode == "training" else subject.mixer)(given, layout)
+            except Broken:
+                raise
             except Exception as error:
                 raise Broken(f"{said}, it raised {one_line(error)}") from error
             if not y.isfinite().all():
@@ -37,6 +39,14 @@ def check_shapes(subject: Subject) -> None:
                 raise Broken(f"{said}, tokens of {x.dtype} came back as {y.dtype}")
             if subject.thorough and not torch.equal(given, x):
                 raise Broken(f"{said}, it overwrote its input")
+
+
+def check_repeatable(subject: Subject) -> None:
+    case = subject.cases[0]
+    x, layout = subject.inputs(case, 2)
+    first = subject.output(x, layout)
+    subject.output(1 + 2 * x.flip(0), layout, seed=1)
+    require_same(subject.output(x, layout, seed=2), first, f"on {case}, giving the same input again")
 
 
 def check_gradients(subject: Subject) -> None:
@@ -75,6 +85,7 @@ def check_precision(subject: Subject) -> None:
         with torch.no_grad():
             for weight in rounded.parameters():
                 weight.copy_(weight.to(dtype) if weight.is_floating_point() else weight)
+            reseed("check", "pass", 0, device=subject.device)
             allowed = max(8 * _error(rounded(x.to(dtype).to(x.dtype), layout), exact), 5 * torch.finfo(dtype).eps)
         with torch.autocast(x.device.type, dtype):
             error = _error(subject.output(x, layout), exact)
@@ -127,7 +138,11 @@ def check_saving(subject: Subject) -> None:
 
 
 def _error(actual: Tensor, exact: Tensor) -> float:
-    return float(((actual.float() - exact).norm() / exact.norm().clamp(min=1e-30)).nan_to_num(torch.inf, torch.inf))
+    """The upper quartile over the tokens, since rounding may flip a hard choice, such as an expert, for a few."""
+    if not actual.isfinite().all():
+        return torch.inf
+    size = exact.norm(dim=-1).square().mean().sqrt().clamp(min=1e-30)
+    return float((actual.float() - exact).norm(dim=-1).quantile(0.75) / size)
 
 
 def _own(name: str) -> str:

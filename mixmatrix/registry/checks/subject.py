@@ -1,5 +1,7 @@
 """A mixer under test, the inputs that it is tried on, and how two outputs are compared."""
 
+import contextlib
+import copy
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -72,12 +74,17 @@ class Subject:
     device: torch.device
     dtype: torch.dtype = torch.float32
     thorough: bool = True  # if not, only what a training run relies on is asked
+    trained: Mixer | None = None  # is tested as it is, and in evaluation mode only
 
     def build(self, noise: float | None = None, seed: int = 0) -> Mixer:
         """Several mixers start silent, and would pass any test for that reason alone."""
+        if self.trained is not None:
+            return copy.deepcopy(self.trained).double() if self.dtype == torch.float64 else self.trained.eval()
         noise = self.noise if noise is None else noise
         reseed("check", "weights", seed)
         mixer = pair(self.plugin, self.options, self.site, adapt=True, uses=self.uses)
+        if any(map(torch.nn.parameter.is_lazy, mixer.parameters())):
+            raise Broken("it has lazy layers, which have no size to count or to test; give each its input width")
         with torch.no_grad():
             for weight in mixer.parameters():
                 fan_in = weight[0].numel() if weight.ndim > 1 and len(weight) else 1
@@ -91,7 +98,17 @@ class Subject:
 
     @functools.cached_property
     def capabilities(self) -> Capabilities:
-        return self.build(noise=0).capabilities
+        with torch.random.fork_rng(devices=[]):
+            return (self.trained or pair(self.plugin, self.options, self.site, adapt=True, uses=self.uses)).capabilities
+
+    @property
+    def modes(self) -> tuple[str, ...]:
+        return MODES if self.trained is None else MODES[:1]
+
+    @property
+    def is_repeatable(self) -> bool:
+        """If not, only passes of the same shape can be compared, each from the same seed and a fresh mixer."""
+        return "repeatable" not in self.capabilities.exceptions
 
     def tokens(self, batch: int, length: int) -> Tensor:
         return torch.randn(batch, length, self.site.dim).to(self.device, self.dtype)
@@ -105,7 +122,8 @@ class Subject:
     @torch.no_grad()
     def output(self, x: Tensor, layout: Layout, mode: str = "evaluation", seed: int = 0) -> Tensor:
         """In training mode it is a fresh mixer's, so that running statistics repeat. So does dropout, for one seed."""
-        mixer = self.build().train() if mode == "training" else self.mixer
+        is_fresh = mode == "training" or not self.is_repeatable
+        mixer = self.build().train(mode == "training") if is_fresh else self.mixer
         reseed("check", "pass", seed, device=self.device)
         return mixer(x.clone(), layout)
 
@@ -117,8 +135,9 @@ class Subject:
         """Some weights have a valid range, outside which the output is not finite."""
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             for noise in (0.5, 0.05):
-                if self.build(noise)(*self.inputs(self.cases[0], 2)).isfinite().all():
-                    return noise
+                with contextlib.suppress(Exception):  # the rule that meets it next names the case
+                    if self.build(noise)(*self.inputs(self.cases[0], 2)).isfinite().all():
+                        return noise
         return 0
 
 

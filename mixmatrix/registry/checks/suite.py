@@ -2,14 +2,16 @@
 
 import contextlib
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from mixmatrix.errors import CheckFailed, Unsupported, UsageError, one_line
+from mixmatrix.mixers.base import Mixer
 from mixmatrix.mixers.site import Site
 from mixmatrix.registry.bridges import unbridged
 from mixmatrix.registry.catalog import MIXERS, Plugin
@@ -91,16 +93,17 @@ def check_mixer(name: str, *, dim: int = 32, heads: int = 2, device: str = "cpu"
     return report
 
 
-def examine(checks: list[Check]) -> Report:
-    """At a site where even the shapes fail, the other rules would only repeat that."""
+def examine(checks: Iterable[Check]) -> Report:
+    """At a site where the shapes fail or a pass cannot be repeated, the other rules would be blamed for that."""
     results: list[Result] = []
-    unusable = set()
+    unusable, subjects = set(), {}
     for check in checks:
+        subjects[check.site] = check.subject
         if check.site not in unusable:
             results.append(result := check.result())
-            if result.rule == "shapes" and result.status == "broken":
+            if result.rule in ("shapes", "repeatable") and result.status == "broken":
                 unusable.add(check.site)
-    return Report(results, measure({check.site: check.subject for check in checks if check.site not in unusable}))
+    return Report(results, measure({site: subject for site, subject in subjects.items() if site not in unusable}))
 
 
 def measure(subjects: Mapping[str, Subject]) -> dict[str, str]:
@@ -166,11 +169,19 @@ def _subjects(plugin: Plugin, options: Mapping[str, Any], base: Site, device: st
 
 def _is_the_same(first: Subject, second: Subject) -> bool:
     """Whether the second computes what the first does, given its weights."""
-    with contextlib.suppress(Exception), torch.no_grad():
+
+    @torch.no_grad()
+    def output(mixer: Mixer) -> Tensor:
+        return mixer(*first.inputs(first.cases[0], 2))  # which seeds the generators
+
+    try:
+        expected = output(original := first.build())
+    except Exception:  # the first layer's checks will say so
+        return True
+    with contextlib.suppress(Exception):
         twin = second.build()
-        twin.load_state_dict(first.mixer.state_dict())
-        x, layout = first.inputs(first.cases[0], 2)
-        return torch.equal(twin(x.clone(), layout), first.mixer(x.clone(), layout))
+        twin.load_state_dict(original.state_dict())
+        return torch.equal(output(twin), expected)
     return False
 
 

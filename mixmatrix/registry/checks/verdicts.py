@@ -13,6 +13,7 @@ from mixmatrix.registry.rules import RULES
 
 CHECKS: dict[str, Callable[[Subject], None]] = {
     "shapes": soundness.check_shapes,
+    "repeatable": soundness.check_repeatable,
     "gradients": soundness.check_gradients,
     "batch": leaks.check_batch,
     "future": leaks.check_future,
