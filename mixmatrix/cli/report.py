@@ -7,7 +7,7 @@ from pathlib import Path
 from mixmatrix.cli.output import console
 from mixmatrix.errors import UsageError, unknown
 from mixmatrix.matrix.records import Record
-from mixmatrix.matrix.store import Store
+from mixmatrix.matrix.store import Store, without_collection
 from mixmatrix.report import formats
 from mixmatrix.report.comparison import Comparison, compare
 from mixmatrix.report.table import print_table
@@ -16,6 +16,7 @@ from mixmatrix.report.views import BASELINE_TAG, current_records
 _BY_SUFFIX = {".md": "md", ".csv": "csv", ".json": "json", ".tex": "latex", ".html": "html", ".htm": "html"}
 
 
+@without_collection()
 def report_command(
     locations: Sequence[str | None],
     name: str | None,

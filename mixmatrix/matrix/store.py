@@ -1,12 +1,15 @@
 """The MLflow store: where it is, and its experiments."""
 
 import functools
+import gc
+import json
 import logging
 import os
 import re
+import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -82,17 +85,21 @@ class Store:
 
     def runs(self, experiment_id: str) -> list[Any]:
         search = functools.partial(self.client.search_runs, [experiment_id], order_by=["attributes.start_time ASC"])
-        return list(_every_page(search))
+        with without_collection():
+            return list(_every_page(search))
 
     def histories(self, run_ids: Sequence[str], metric: str) -> dict[str, dict[int, float]]:
-        """Each run's values by step. A database is asked for many runs at once, which MLflow's client cannot do."""
-        found: dict[str, dict[int, float]] = {run_id: {} for run_id in run_ids}
+        """Each run's values by step. A local database is read directly: the client would take a query for each run."""
         if self.database is None:
-            return {run: {p.step: p.value for p in self.client.get_metric_history(run, metric)} for run in found}
-        for start in range(0, len(run_ids), 500):
-            bulk = self.client._tracking_client.store.get_metric_history_bulk
-            for point in bulk(run_ids[start : start + 500], metric, max_results=None):
-                found[point.run_id][point.step] = point.value
+            return {run: {p.step: p.value for p in self.client.get_metric_history(run, metric)} for run in run_ids}
+        found: dict[str, dict[int, float]] = {run: {} for run in run_ids}
+        query = (
+            "SELECT run_uuid, step, value FROM metrics WHERE key = ? AND NOT is_nan "
+            "AND run_uuid IN (SELECT value FROM json_each(?)) ORDER BY timestamp"
+        )
+        with closing(sqlite3.connect(f"{self.database.as_uri()}?mode=ro", uri=True, timeout=60)) as database:
+            for run, step, value in database.execute(query, (metric, json.dumps(run_ids))):
+                found[run][step] = value
         return found
 
     def artifact(self, run_id: str, name: str, scratch: Path) -> Path:
@@ -122,6 +129,18 @@ class Store:
             raise UsageError(
                 f"the store {self} cannot be opened ({cause}); check it, or name another --store"
             ) from None
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Reading a large store makes millions of objects, and the garbage collector would double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def without_credentials(text: str) -> str:

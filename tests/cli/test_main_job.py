@@ -124,6 +124,14 @@ def test_the_printed_links_open_on_the_comparison(user, scores):
             assert sorted(bars.locator(".bartext").all_text_contents()) == sorted(
                 f"{scores[label, task]:.2f}" for label in LABELS
             )
+
+        [stored] = (user.folder / "mixmatrix-runs").rglob("report.html")
+        report = next(line for line in ui.stderr if line.startswith("The report")).split()[-1]
+        page = browser.new_context(viewport={"width": 1600, "height": 900}).new_page()
+        page.route("**/*", keep_local)
+        page.goto(report, timeout=90_000)
+        assert stored.parents[1].name in report
+        expect(page.frame_locator("iframe").locator(".heat tbody th")).to_have_text(LABELS)
         browser.close()
     assert (ui.returncode, outside) == (0, [])
 

@@ -20,7 +20,7 @@ def draw_surprise(windows: Sequence[Sequence[tuple[str, float]]], path: Path) ->
 
     figure = Figure(figsize=(9, 0.9 + 0.28 * len(rows)), layout="constrained")
     axes = figure.add_subplot(xticks=[], yticks=[], title="Held-out text: darker tokens were harder to predict")
-    shade = np.full((len(rows), COLUMNS), np.nan)
+    shade = np.full((len(rows), max(map(len, rows))), np.nan)
     for y, row in enumerate(rows):
         for x, (character, bits) in enumerate(row):
             shade[y, x] = bits
