@@ -41,7 +41,8 @@ def _log_scaled_scores(store: Store, comparison: Comparison) -> None:
 def _changed(run: Record, values: Mapping[str, float | None]) -> dict[str, float]:
     """A metric cannot be deleted, so one that no longer holds becomes NaN."""
     stored = {name: value for name, value in run.metrics.items() if not math.isnan(value)}
-    return {name: math.nan if value is None else value for name, value in values.items() if stored.get(name) != value}
+    rounded = {name: None if value is None else round(value, 8) for name, value in values.items()}
+    return {name: math.nan if value is None else value for name, value in rounded.items() if stored.get(name) != value}
 
 
 def _attach_report(store: Store, experiment: Any, comparison: Comparison) -> None:

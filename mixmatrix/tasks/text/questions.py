@@ -94,7 +94,7 @@ def _question(row: Row | str, where: str) -> Question:
         fields = json.loads(row) if isinstance(row, str) else row
         readers = [read for field, read in _BY_FIELD.items() if field in fields]
         question = readers[0](fields) if readers else None
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
         raise UsageError(f"{where} is no question with an answer ({one_line(error)})") from error
     if question is None:
         raise UsageError(f"{where} does not have the fields of HellaSwag, ARC, WinoGrande or PIQA")
