@@ -55,7 +55,7 @@ def scales_of(
         if is_ahead and not (is_tested and p_above_zero(gain) >= LEVEL):
             scale = Scale(bottom.score.mean, top.score.mean)
             scores = [score for (_, at), place in places.items() if at == column for score in place.by_seed.values()]
-            scales[column] = scale._replace(lost=min(0, *map(scale, scores)))
+            scales[column] = scale._replace(lost=min(0, *(scale(score) for score in scores)))
         else:
             blunt.append(column)
     return scales, blunt
