@@ -83,7 +83,7 @@ def _working(catalog: Catalog) -> list[str]:
     names = []
     for name in catalog.names():
         try:
-            if name not in catalog.built_in:
+            if name not in catalog.reserved:
                 catalog.get(name)
             names.append(name)
         except UsageError as error:

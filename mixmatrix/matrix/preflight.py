@@ -14,6 +14,7 @@ from mixmatrix.matrix.devices import device_of, mixes_precision, using_threads
 from mixmatrix.matrix.events import Emit, Outcome
 from mixmatrix.matrix.matching import TOLERANCE, match_budget
 from mixmatrix.matrix.survey import survey
+from mixmatrix.registry import builtin
 from mixmatrix.registry.bridges import unbridged
 from mixmatrix.registry.checks.leaks import writes_to_prefix
 from mixmatrix.registry.checks.subject import LONG, SHORT, Case, Subject
@@ -43,7 +44,8 @@ def preflight(cell: Cell, live: bool, cores: int, emit: Emit) -> Outcome:
         if reason := _first_breach(subjects, mixes_precision(train)):
             return Outcome("failed", reason)
 
-        marks = _marks(model)
+        plugins = dict.fromkeys(plugin.name for plugin, _ in pattern_of(cell, live) if not plugin.built_in)
+        marks = _marks(model) + [f"{name} is a plugin, not the built-in" for name in plugins if name in builtin.MIXERS]
         read_from_prefix = [subject for slot, subject in subjects.items() if "prefix" in slot.uses]
         if read_from_prefix and not any(map(writes_to_prefix, read_from_prefix)):
             marks.append("cannot write to the class token, which is what the model reads")

@@ -36,7 +36,7 @@ TASKS = {
     "recall": "mixmatrix.tasks.recall.task",
 }
 
-# The matrix that runs when none is named.
+# The matrix that runs when none is named. Plugins cannot take these names.
 MAIN_MIXERS = ("attention", "identity", "pom", "padre", "plga")
 CORE_TASKS = ("imagenet", "coco", "nuscenes", "text", "handwriting", "earth")
 

@@ -3,7 +3,7 @@
 import functools
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, TypeVar
@@ -26,11 +26,14 @@ class Plugin:
 
 
 class Catalog:
-    """The plugins of one kind: built in, installed as entry points, or registered by decorator."""
+    """The plugins of one kind: built in, installed as entry points, or registered by decorator.
 
-    def __init__(self, kind: str, built_in: dict[str, str]) -> None:
+    Only the `reserved` names are closed to plugins. The other built-ins yield, so that adding one breaks no plugin.
+    """
+
+    def __init__(self, kind: str, built_in: dict[str, str], reserved: Collection[str]) -> None:
         self.kind = kind
-        self.built_in = built_in
+        self.built_in, self.reserved = built_in, reserved
         self.loaded: dict[str, Plugin] = {}
 
     def names(self) -> list[str]:
@@ -50,9 +53,12 @@ class Catalog:
         if not isinstance(cls, type):
             raise UsageError(f"a {self.kind} must be a class, and {cls!r} is not")
         own = self.built_in.get(name, "").partition(":")[0] == cls.__module__
-        if name in self.built_in and not own:
+        if name in self.reserved and not own:
             raise UsageError(f"the {self.kind} name {name!r} belongs to a built-in; choose another")
-        if name in self.loaded and (owner := _rival(self.loaded[name].cls, cls)):
+        holder = self.loaded.get(name)
+        if own and holder and not holder.built_in:
+            return
+        if holder and not holder.built_in and (owner := _rival(holder.cls, cls)):
             raise UsageError(f"the {self.kind} name {name!r} is taken by {owner}; choose another")
         self.loaded[name] = Plugin(name, cls, own, **claims)
 
@@ -60,7 +66,7 @@ class Catalog:
     def _entry_points(self) -> dict[str, EntryPoint]:
         group = f"mixmatrix.{self.kind}s"
         own = {name: EntryPoint(name, target, group) for name, target in self.built_in.items()}
-        return own | {point.name: point for point in entry_points(group=group) if point.name not in own}
+        return own | {point.name: point for point in entry_points(group=group) if point.name not in self.reserved}
 
     def _load(self, point: EntryPoint) -> None:
         """An entry point names a class, or a module whose decorator registers one."""
@@ -75,8 +81,8 @@ class Catalog:
             self.add(point.name, target)
 
 
-MIXERS = Catalog("mixer", builtin.MIXERS)
-TASKS = Catalog("task", builtin.TASKS)
+MIXERS = Catalog("mixer", builtin.MIXERS, builtin.MAIN_MIXERS)
+TASKS = Catalog("task", builtin.TASKS, builtin.CORE_TASKS)
 
 
 def check_name(name: object) -> None:

@@ -5,6 +5,7 @@ import io
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -70,7 +71,9 @@ def quality_against_cost(places: Sequence[Place], colours: Colours) -> str:
         axes.vlines(xs, lows, highs, shades, alpha=0.5)
         for index in range(len(shown)) if len(shown) <= MOST_NAMED else front:
             label = shown[index][0].row[:24] + "*" * bool(shown[index][0].marks)
-            axes.annotate(label, (xs[index], ys[index]), (4, 4), textcoords="offset points", size=8, parse_math=False)
+            side, shift = ("right", -4) if xs[index] > 0.9 * max(xs) else ("left", 4)
+            style: dict[str, Any] = {"textcoords": "offset points", "ha": side, "size": 8, "parse_math": False}
+            axes.annotate(label, (xs[index], ys[index]), (shift, 4), **style)
         _cost_axis(axes, name, xs)
     _score_axis(panels[0], places[0])
     return _svg(figure)

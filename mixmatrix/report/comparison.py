@@ -22,10 +22,7 @@ class Comparison:
     scales: dict[str, Scale]
     blunt: list[str]  # columns where the baseline does not beat the control
     standings: list[Standing]
-
-    @property
-    def records(self) -> list[Record]:
-        return [run for place in self.places.values() for run in place.runs]
+    records: list[Record]  # in the order given, without a second copy of any cell
 
     def down(self, column: str) -> list[Place]:
         return [self.places[row, column] for row in self.rows if (row, column) in self.places]
@@ -44,4 +41,6 @@ def compare(title: str, records: Sequence[Record], baseline: str | None = None) 
         if column in scales and place.score:
             place.scaled = scales[column](place.score.mean)
     standings = standings_of(places, rows, scales, baseline)
-    return Comparison(title, baseline, control, rows, columns, places, comparisons, scales, blunt, standings)
+    used = {id(run) for place in places.values() for run in place.runs}
+    kept = [record for record in records if id(record) in used]
+    return Comparison(title, baseline, control, rows, columns, places, comparisons, scales, blunt, standings, kept)

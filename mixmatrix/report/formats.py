@@ -153,6 +153,7 @@ _LATEX = {
     "±": r"$\pm$",
     "↑": r"$\uparrow$",
     "↓": r"$\downarrow$",
+    "-": "-{}",  # or two would join into a dash
     "|": r"\textbar{}",
     '"': r"\texttt{\char34}",
     "ß": r"\ss{}",

@@ -135,7 +135,7 @@ def test_the_decoder_takes_mixers_that_can_read_a_context():
     task = build_task("coco", settings, THREE, "pom")
     assert len(slots_of(task)) == 5 and task.loss(batch_of((32, 48), (40, 24))).isfinite()
     with pytest.raises(Unsupported, match="cannot read a context"):
-        build_task("coco", settings, THREE, "padre")
+        build_task("coco", settings, THREE, "conv2former")
 
 
 def test_the_metric_is_pycocotools_on_the_untouched_file(tmp_path):

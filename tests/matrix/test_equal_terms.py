@@ -168,7 +168,7 @@ def test_scaled_scores_and_a_margin_reach_the_store_and_the_report(store):
     for record in stored_runs(store):
         expected = (record.score - means["identity"]) / (means["attention"] - means["identity"])
         assert record.metrics["scaled/recall"] == pytest.approx(expected, abs=1e-7)
-        assert record.metrics["overall/scaled"] == pytest.approx(record.label != "identity", abs=1e-3)
+        assert record.metrics["overall/scaled"] == pytest.approx(float(record.label != "identity"), abs=1e-3)
 
     late = CliRunner().invoke(app, f"{line} --mixers attention,window --margin 50%")
     assert "declared before" in late.stderr and "margin 0.1)" in late.stdout

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from mixer_helpers import plugin_source
 
 import mixmatrix
 from mixmatrix.matrix.store import Store
@@ -64,3 +65,11 @@ def test_a_leak_that_fades_in_during_training_gets_no_score(run):
     assert cell.status == "failed" and re.match(
         "after training, in layer 0, warms breaks the rule 'future'", cell.reason
     )
+
+
+def test_a_plugin_keeps_a_name_that_a_built_in_also_has_and_is_marked(run, tmp_path):
+    assert mixmatrix.create_mixer("hydra", 8).capabilities.linear
+    (tmp_path / "own.py").write_text(plugin_source("hydra"))
+    [cell] = run(mixers="hydra", tasks="imagenet", plugins=tmp_path / "own.py").itertuples()
+    assert cell.marks == ["hydra is a plugin, not the built-in"] and cell.status == "finished"
+    assert not list(mixmatrix.create_mixer("hydra", 8).parameters())

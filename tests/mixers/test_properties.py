@@ -14,7 +14,6 @@ from mixer_helpers import (
     EVERY,
     HEADS,
     PADDED,
-    READ_AHEAD,
     assert_differs,
     assert_finite_gradients,
     assert_same,
@@ -30,7 +29,9 @@ from mixmatrix import Layout, create_mixer
 from mixmatrix.registry.builtin import MAIN_MIXERS
 
 SITES = [(label, False) for label in EVERY] + [(label, causal) for label in CAUSAL for causal in (True, "block")]
-LINEAR = [label for label in BUILT_IN if build(label, adapt=True).capabilities.linear]
+FIXED_STATE = [
+    label for label in CAUSAL if not label.startswith(("attention", "plga", "knn", "bigbird", "hyena", "rec"))
+]
 
 
 @pytest.mark.parametrize("junk", [1e6, math.nan])
@@ -138,7 +139,7 @@ def test_state_is_batch_first_and_never_changes(label):
     assert_same(mixer.step(x[beams, 5:], tree_map(lambda leaf: leaf[beams], state))[0], y[beams])
 
 
-@pytest.mark.parametrize("label", sorted({*LINEAR} - READ_AHEAD - {"bigbird", "hyena"}))
+@pytest.mark.parametrize("label", FIXED_STATE)
 def test_a_linear_mixers_state_does_not_grow(label):
     mixer = build(label, causal=True)
     states = (mixer.step(tokens(2, length))[1] for length in (5, 50))

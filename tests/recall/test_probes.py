@@ -74,7 +74,7 @@ def test_accuracy_is_over_answers_and_the_version_is_pinned():
     assert (Recall.version, loss) == (1, pytest.approx(4.16553, abs=1e-4)), "results moved: raise version"
 
     targets[targets != IGNORED] = task(tokens, targets != IGNORED).argmax(1)
-    targets[:15, -1] = 0  # one wrong answer more in a quarter of the sequences
+    targets[:15, -1] = 63  # one wrong answer more in a quarter of the sequences
     task.evaluate((tokens, targets))
     assert (task.scores()["accuracy"], task.scores()["whole_sequences"]) == (240 / 255, 0.75)
 

@@ -67,7 +67,7 @@ def test_entry_points_load_lazily_and_a_broken_one_harms_no_other(tmp_path, monk
     (tmp_path / "exits_on_import.py").write_text("raise SystemExit('no GPU')")
     monkeypatch.syspath_prepend(tmp_path)
 
-    catalog = Catalog("mixer", MIXERS.built_in)
+    catalog = Catalog("mixer", MIXERS.built_in, MIXERS.reserved)
     assert {"good", "bad"} <= set(catalog.names()) and not catalog.loaded
     with pytest.raises(UsageError, match="'bad' failed to load from exits_on_import: SystemExit: no GPU"):
         catalog.get("bad")
