@@ -40,10 +40,9 @@ def task_with_weights_of(released):
     return task
 
 
-def harness_scores(released, name, file, limit):
-    """Its own definition of the task, pointed at a local file: the scores, and each choice's log-likelihood."""
+def harness(model, name, file, limit=None):
+    """What it finds with its own definition of the task, pointed at a local file."""
     import lm_eval
-    from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
 
     [definition] = [
@@ -58,8 +57,14 @@ def harness_scores(released, name, file, limit):
         splits = "training_split: null\nvalidation_split: null\ntest_split: train"
         Path(folder, "local.yaml").write_text(f"include: {definition}\ntask: local\n{local}\n{splits}\n")
         manager = TaskManager(include_path=folder, include_defaults=False)
-        model = HFLM(released, tokenizer=GPT2, batch_size=8)
-        found = lm_eval.simple_evaluate(model, tasks=["local"], limit=limit, task_manager=manager, bootstrap_iters=0)
+        return lm_eval.simple_evaluate(model, tasks=["local"], limit=limit, task_manager=manager, bootstrap_iters=0)
+
+
+def harness_scores(released, name, file, limit):
+    """The scores, and each choice's log-likelihood."""
+    from lm_eval.models.huggingface import HFLM
+
+    found = harness(HFLM(released, tokenizer=GPT2, batch_size=8), name, file, limit)
     scores = {
         key.partition(",")[0]: v for key, v in found["results"]["local"].items() if key in ("acc,none", "acc_norm,none")
     }

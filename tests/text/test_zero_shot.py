@@ -2,19 +2,21 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from reference import reference
 from task_helpers import build_task, describe, settings_of
-from text_helpers import GPT2, harness_scores, our_scores, task_with_weights_of
+from text_helpers import GPT2, harness, harness_scores, our_scores, task_with_weights_of
 from transformers import GPT2LMHeadModel
 
 import mixmatrix
 from mixmatrix import UsageError
 from mixmatrix.tasks.text.questions import Question, read_questions
 from mixmatrix.tasks.text.tokenizer import Bytes
-from mixmatrix.tasks.text.zero_shot import log_likelihoods
+from mixmatrix.tasks.text.zero_shot import accuracies, log_likelihoods
 
+NAMES = ["hellaswag", "arc_easy", "arc_challenge", "winogrande", "piqa"]
 ARC = {
     "question": "Which is wet?",
     "choices": {"text": ["café", "sand", "rain"], "label": ["1", "2", "3"]},
@@ -38,7 +40,19 @@ def models():
     return released, task_with_weights_of(released)
 
 
-@pytest.mark.parametrize("name", ["hellaswag", "arc_easy", "arc_challenge", "winogrande", "piqa"])
+@pytest.mark.parametrize("name", NAMES)
+def test_every_question_is_worded_and_marked_as_in_the_harness(name):
+    file = reference(f"data/multiple-choice/{name}_val.jsonl")
+    found, questions = harness("dummy", name, file), read_questions([str(file)], "utf-8")[name]
+    samples = found["samples"]["local"]  # answered at random
+    worded = [[(context, f" {text}") for context, text in question.pairs] for question in questions]
+    assert worded == [[tuple(pair) for pair in sample["arguments"]] for sample in samples]
+    likelihoods = np.array([choice[0] for sample in samples for choice in sample["filtered_resps"]])
+    for metric, score in accuracies(questions, likelihoods).items():
+        assert score == pytest.approx(found["results"]["local"][f"{metric},none"])
+
+
+@pytest.mark.parametrize("name", ["hellaswag", "arc_easy", "winogrande"])
 def test_with_gpt2s_weights_every_choice_scores_as_in_the_harness(models, name, tmp_path):
     rows = reference(f"data/multiple-choice/{name}_val.jsonl").read_text("utf-8").splitlines()
     file = tmp_path / f"{name}_val.jsonl"
