@@ -1,11 +1,14 @@
 """The flags that describe a matrix."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from mixmatrix.errors import UsageError
 from mixmatrix.matrix.spec import Matrix, parse_value, read_matrix
+
+LONGEST = 2**26  # tokens
 
 
 def matrix_from(
@@ -31,14 +34,33 @@ def terms_from(
     sweep: list[str] | None, tune: bool, rates: str | None, share: float | None, margins: list[str] | None
 ) -> dict[str, Any]:
     """The flags that set the terms of the comparison, as the keys of a matrix file."""
-    swept = _assignments("--sweep", sweep, "padre.degree=2,3,4")
-    lists = {key: text if text.startswith("[") else f"[{text}]" for key, text in swept.items()}
     by_task = [margin if "=" in margin else f"all={margin}" for margin in margins or ()]
     return {
-        "sweep": {key: parse_value(text, f"--sweep {key}") for key, text in lists.items()},
+        "sweep": sweep_from(sweep),
         "tune": {"rates": rates, "share": share} if tune or (rates, share) != (None, None) else None,
         "margin": _assignments("--margin", by_task, "text=0.02"),
     }
+
+
+def sweep_from(sweep: list[str] | None) -> dict[str, Any]:
+    swept = _assignments("--sweep", sweep, "padre.degree=2,3,4")
+    lists = {key: text if text.startswith("[") else f"[{text}]" for key, text in swept.items()}
+    return {key: parse_value(text, f"--sweep {key}") for key, text in lists.items()}
+
+
+def listed(values: list[str] | None) -> list[str]:
+    return [value.strip() for value in ",".join(values or ()).split(",") if value.strip()]
+
+
+def lengths_from(values: list[str] | None) -> list[int]:
+    for text in listed(values):
+        if not (re.fullmatch("[1-9][0-9]{0,8}", text) and int(text) <= LONGEST):
+            raise UsageError(f"--lengths takes whole numbers from 1 to {LONGEST}, as in 1024,4096, not {text!r:.40}")
+    return list(map(int, listed(values)))
+
+
+def given(**flags: Any) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
 
 
 def settings_from(given: list[str] | None, example: str) -> dict[str, Any]:

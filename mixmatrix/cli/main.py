@@ -5,7 +5,7 @@ import io
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -26,6 +26,10 @@ def _option(metavar: str, help: str, *flags: str) -> typer.models.OptionInfo:
     return typer.Option(*flags, metavar=metavar, help=help, show_default=False)
 
 
+def _count(help: str, most: int) -> typer.models.OptionInfo:
+    return typer.Option(min=1, max=most, metavar="N", help=help, show_default=False)
+
+
 MatrixFile = Annotated[Path | None, typer.Argument(metavar="[MATRIX.yaml]", help="Flags override the file.")]
 Mixers = Annotated[list[str] | None, _option("A,B|all", "By default the five main mixers, and those of --plugin.")]
 Tasks = Annotated[list[str] | None, _option("A,B|all", "By default the core tasks, and those of --plugin.")]
@@ -36,6 +40,7 @@ Settings = Annotated[
     list[str] | None,
     _option("KEY=VALUE", "As in train.steps=200, text.model.dim=128 or padre.degree=3. Repeatable.", "--set"),
 ]
+Sweep = Annotated[list[str] | None, _option("KEY=A,B", "Try each value of a setting or option. Repeatable.")]
 StorePlace = Annotated[
     str | None, _option("FOLDER_OR_URI", "By default MLFLOW_TRACKING_URI, or else ./mixmatrix-runs.", "--store")
 ]
@@ -75,7 +80,7 @@ def run(
     plugins: Plugins = None,
     data: Data = None,
     settings: Settings = None,
-    sweep: Annotated[list[str] | None, _option("KEY=A,B", "Try each value of a setting or option. Repeatable.")] = None,
+    sweep: Sweep = None,
     match: Annotated[str | None, _option("params|macs", "Size each mixer's blocks to the baseline's.")] = None,
     tune: Annotated[bool, typer.Option("--tune", help="Search the same learning rates for every mixer first.")] = False,
     tune_rates: Annotated[str | None, _option("A,B", "Those rates. By default 0.1 to 10 times the task's.")] = None,
@@ -163,6 +168,51 @@ def check(
     from mixmatrix.cli.check import check_command
 
     raise typer.Exit(check_command(name, plugins or [], settings, dim, heads, device))
+
+
+@app.command()
+def bench(
+    mixers: Annotated[list[str] | None, _option("A,B|all", "By default pom, padre and those of --plugin.")] = None,
+    lengths: Annotated[list[str] | None, _option("N,N", "Tokens. By default 64,256,1024,4096,16384.")] = None,
+    modes: Annotated[
+        list[str] | None, _option("A,B", "By default forward, backward, causal, decode. Also causal-backward.")
+    ] = None,
+    dim: Annotated[int | None, _count("By default 192.", 65536)] = None,
+    heads: Annotated[int | None, _count("By default one for each 64 channels.", 65536)] = None,
+    batch: Annotated[int | None, _count("By default 1.", 65536)] = None,
+    grid_dims: Annotated[int | None, _count("Unless causal: 1 a sequence, 2 (default) an image, 3 a video.", 3)] = None,
+    task: Annotated[str | None, _option("NAME", "Time this task's whole model, and not one layer.")] = None,
+    preset: Preset = None,
+    data: Data = None,
+    plugins: Plugins = None,
+    settings: Settings = None,
+    sweep: Sweep = None,
+    device: Annotated[str | None, _option("cpu|cuda|mps", "By default the best present.")] = None,
+    threads: Annotated[int | None, _count("On a CPU. By default 1.", 1024)] = None,
+    precision: Annotated[str | None, _option("32|mixed|bf16", "By default 32, or the task's.")] = None,
+    compile: Annotated[bool, typer.Option("--compile", help="Run every mixer through torch.compile.")] = False,
+    repeats: Annotated[int, typer.Option(min=1, max=1000, help="Rounds, in which the mixers take turns.")] = 5,
+    memory: Annotated[
+        float | None, typer.Option(min=0.01, max=1e6, metavar="GB", help="By default what is free.")
+    ] = None,
+    patience: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="A slower pass is a mixer's last.")] = 30,
+    format: Annotated[Literal["table", "json"], typer.Option()] = "table",
+    plot: Annotated[Path | None, _option("FILE", "Save the plot here too: .png, .svg or .pdf.")] = None,
+    name: Annotated[str | None, _option("NAME", "The MLflow experiment. By default bench.")] = None,
+    store: StorePlace = None,
+) -> None:
+    """Measure time and memory against sequence length, and find where each mixer overtakes fused attention."""
+    from mixmatrix.cli.flags import given, lengths_from, listed, matrix_from, sweep_from
+
+    plain = {"preset": preset, "name": name, "store": store, "sweep": sweep_from(sweep)}
+    asked = matrix_from(None, mixers, [task] if task else None, plugins, data, settings, plain)
+    tokens, shape = lengths_from(lengths), given(dim=dim, heads=heads, batch=batch, grid_dims=grid_dims)
+    how = given(device=device, threads=threads, precision=precision, compile=compile or None)
+
+    from mixmatrix.cli.bench import bench_command
+
+    limits = given(repeats=repeats, memory=memory, patience=patience)
+    raise typer.Exit(bench_command(asked, tokens, listed(modes), shape, how, limits, format, plot))
 
 
 @app.command()

@@ -10,6 +10,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from mixmatrix.matrix.store import Store, without_credentials
+
 
 def console(file: IO[str] | None = None) -> Console:
     """Users' text stays text, and a table that is not on a screen is never folded."""
@@ -24,6 +26,10 @@ def table(*headings: str) -> Table:
     for heading in headings:
         made.add_column(heading, overflow="fold")
     return made
+
+
+def ui_command(store: Store) -> str:
+    return f"{command_name()} ui" + (f" --store {shlex.quote(without_credentials(store.given))}" if store.given else "")
 
 
 def command_name() -> str:

@@ -1,13 +1,10 @@
 """`mixmatrix run`."""
 
-import shlex
-
 from mixmatrix.api import run_and_publish
-from mixmatrix.cli.output import command_name, console, table
+from mixmatrix.cli.output import command_name, console, table, ui_command
 from mixmatrix.matrix.progress import say
 from mixmatrix.matrix.runner import Runner, prepared
 from mixmatrix.matrix.spec import Matrix
-from mixmatrix.matrix.store import Store, without_credentials
 from mixmatrix.matrix.sweeps import worded
 from mixmatrix.report.comparison import compare
 from mixmatrix.report.table import print_table
@@ -30,12 +27,8 @@ def run_command(matrix: Matrix, dry_run: bool, debug: bool) -> int:
     print_table(compare(matrix.experiment, shown, matrix.baseline), console())
     if others := len(current) - len(shown):
         say(f"\nThis matrix holds {others} more runs. `{command_name()} report` judges all of them together.")
-    say(f"\nCompare the runs in MLflow: {_ui_command(runner.store)}")
+    say(f"\nCompare the runs in MLflow: {ui_command(runner.store)}")
     return int(any(record.status in ("failed", "diverged") for record in records))
-
-
-def _ui_command(store: Store) -> str:
-    return f"{command_name()} ui" + (f" --store {shlex.quote(without_credentials(store.given))}" if store.given else "")
 
 
 def _list_cells(runner: Runner) -> None:

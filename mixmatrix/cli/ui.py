@@ -11,19 +11,23 @@ import time
 import urllib.request
 from typing import Any
 
+from mixmatrix.bench.recording import links
 from mixmatrix.errors import UsageError
 from mixmatrix.matrix.progress import say
-from mixmatrix.matrix.store import HOST, USUAL_PORT, Store, without_credentials
+from mixmatrix.matrix.store import HOST, LAST_BENCH, USUAL_PORT, Store, without_credentials
 from mixmatrix.report.views import VIEWS, current_records, link, publish_views, report_page
 
 
 def serve(location: str | None, name: str | None, port: int | None) -> int:
     """Runs until interrupted, and returns the exit status."""
     store = Store(location)
-    experiment = store.experiment(name)
-    publish_views(store, experiment, current_records(store, experiment))
+    bench = next((found for found in store.experiments(LAST_BENCH) if name in (None, found.name)), None)
+    experiment = None
+    if bench is None or any(name in (None, found.name) for found in store.experiments()):
+        experiment = store.experiment(name)
+        publish_views(store, experiment, current_records(store, experiment))
     if store.uri.startswith(("http://", "https://")):  # a tracking server is its own UI
-        _print_links(str(store), experiment)
+        _print_links(str(store), experiment, bench)
         return 0
 
     port = _free_port(port)
@@ -39,7 +43,7 @@ def serve(location: str | None, name: str | None, port: int | None) -> int:
             while server.poll() is None and not _answers(port):
                 time.sleep(0.2)
             if server.poll() is None:
-                _print_links(f"http://{HOST}:{port}", experiment)
+                _print_links(f"http://{HOST}:{port}", experiment, bench)
                 say("Press Ctrl-C to stop.")
                 server.wait()
         except KeyboardInterrupt:
@@ -53,10 +57,11 @@ def serve(location: str | None, name: str | None, port: int | None) -> int:
         return 1
 
 
-def _print_links(server: str, experiment: Any) -> None:
-    for view in VIEWS:
-        print(f"{view + ':':8}{link(server, experiment, view)}", flush=True)
-    if page := report_page(experiment):
+def _print_links(server: str, experiment: Any, bench: Any) -> None:
+    views = {view: link(server, experiment, view) for view in VIEWS} if experiment else {}
+    for view, address in (views | (links(server, bench) if bench else {})).items():
+        print(f"{view + ':':8}{address}", flush=True)
+    if experiment and (page := report_page(experiment)):
         say(f"The report, with intervals and verdicts: {server.rstrip('/')}/{page}")
 
 

@@ -7,20 +7,24 @@ from typing import Any, Literal
 Status = Literal["finished", "failed", "diverged", "unsupported"]
 
 
-@dataclass(frozen=True)
-class Started:
+class Event:
     pass
 
 
 @dataclass(frozen=True)
-class Measured:
+class Started(Event):
+    pass
+
+
+@dataclass(frozen=True)
+class Measured(Event):
     step: int
     steps: int
     metrics: dict[str, float]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Outcome(Event):
     """A cell is done when it has sent this. Its exit code is no guide: Lightning exits with 0 on SIGTERM."""
 
     status: Status
@@ -35,5 +39,4 @@ class Outcome:
     bad_usage: bool = False
 
 
-Event = Started | Measured | Outcome
 Emit = Callable[[Event], None]

@@ -70,7 +70,7 @@ class Workshop:
             elif isinstance(event, Measured):
                 self.open_runs[job].log(event.metrics, event.step)
                 self.board.advance(job.cell, event)
-            else:
+            elif isinstance(event, Outcome):
                 self._close(job, event)
 
         works = [

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import time
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from mixmatrix.matrix.devices import clock
 from mixmatrix.matrix.events import Emit, Measured
 from mixmatrix.registry.seeding import reseed
 from mixmatrix.tasks.base import Task
@@ -41,7 +41,7 @@ class Monitor(Callback):
         self.step = batch_idx // self.passes + 1
         if self._is_logged:
             self.lr = trainer.optimizers[0].param_groups[0]["lr"]
-            self.seconds[self.step] -= _clock(task.device)
+            self.seconds[self.step] -= clock(task.device)
 
     def on_train_batch_end(
         self, trainer: Trainer, task: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -50,7 +50,7 @@ class Monitor(Callback):
             self.recent[name].append(value)
         if not self._is_logged:
             return
-        self.seconds[self.step] += _clock(task.device)
+        self.seconds[self.step] += clock(task.device)
         if (batch_idx + 1) % self.passes == 0:
             # Only now is the device waited for. A NaN at any step since the last point shows in the mean.
             means = {name: float(torch.stack(values).float().mean()) for name, values in self.recent.items()}
@@ -87,9 +87,3 @@ class Monitor(Callback):
         for name, value in values.items():
             if not math.isfinite(value):
                 raise Diverged(f"{name} was {value} by step {self.step} of {self.steps}")
-
-
-def _clock(device: torch.device) -> float:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.perf_counter()

@@ -10,7 +10,7 @@ import torch
 from mixmatrix.errors import Unsupported
 from mixmatrix.matrix.building import build, pattern_of
 from mixmatrix.matrix.cells import Cell
-from mixmatrix.matrix.devices import device_of, mixes_precision, using_threads
+from mixmatrix.matrix.devices import autocast_type, device_of, using_threads
 from mixmatrix.matrix.events import Emit, Outcome
 from mixmatrix.matrix.matching import TOLERANCE, match_budget
 from mixmatrix.matrix.survey import survey
@@ -41,11 +41,12 @@ def preflight(cell: Cell, live: bool, cores: int, emit: Emit) -> Outcome:
 
         seen = survey(model.to(device), info)
         subjects = _subjects(cell, live, model, seen.cases, device)
-        if reason := _first_breach(subjects, mixes_precision(train)):
+        if reason := _first_breach(subjects, autocast_type(train) is not None):
             return Outcome("failed", reason)
 
         plugins = dict.fromkeys(plugin.name for plugin, _ in pattern_of(cell, live) if not plugin.built_in)
-        marks = _marks(model) + [f"{name} is a plugin, not the built-in" for name in plugins if name in builtin.MIXERS]
+        marks = declared_marks(model)
+        marks += [f"{name} is a plugin, not the built-in" for name in plugins if name in builtin.MIXERS]
         read_from_prefix = [subject for slot, subject in subjects.items() if "prefix" in slot.uses]
         if read_from_prefix and not any(map(writes_to_prefix, read_from_prefix)):
             marks.append("cannot write to the class token, which is what the model reads")
@@ -68,7 +69,8 @@ def leak_after_training(cell: Cell, live: bool, model: Task) -> str | None:
         subject, rule = replace(fresh, trained=slot.mixer), "future" if slot.site.causal is True else "blocks"
         if slot.site.causal and rule not in subject.capabilities.exceptions:
             broken = breach(subject, rule)
-            if broken and math.isfinite(broken.gap):  # random tokens may overflow a trained mixer, which is no leak
+            # Random tokens may overflow a trained mixer, which is no leak.
+            if broken and (math.isfinite(broken.gap) or broken.__cause__ is not None):
                 return f"after training, in layer {slot.site.layer}, {subject.plugin.name} {explained(rule, broken)}"
     return None
 
@@ -76,12 +78,12 @@ def leak_after_training(cell: Cell, live: bool, model: Task) -> str | None:
 def paired(cell: Cell) -> Outcome:
     """Whether the mixer fits, with nothing checked."""
     try:
-        return Outcome("finished", marks=tuple(_marks(build(cell, True)[0])))
+        return Outcome("finished", marks=tuple(declared_marks(build(cell, True)[0])))
     except Unsupported as error:
         return Outcome("unsupported", str(error))
 
 
-def _marks(model: Task) -> list[str]:
+def declared_marks(model: torch.nn.Module) -> list[str]:
     """The ways in which the model is not simply the task's with this mixer, as far as they are declared."""
     slots, marks = slots_of(model).values(), bridges_in_use(model, exact=False)
     for slot in slots:

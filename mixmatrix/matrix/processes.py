@@ -29,6 +29,11 @@ PRELOAD = [
     "torch._dynamo",
     "matplotlib.backends.backend_agg",
 ]
+_ENVIRONMENT = {
+    "PYTHONSAFEPATH": "1",
+    # glibc would hand freed tensors back to the system, and touching fresh pages can cost more than the arithmetic.
+    "GLIBC_TUNABLES": f"glibc.malloc.mmap_threshold={2**28}:glibc.malloc.trim_threshold={2**31}",
+}
 # macOS's system libraries do not survive a fork.
 _context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
 
@@ -41,9 +46,9 @@ class Work(NamedTuple):
 Handle = Callable[[int, Event], None]  # the index of the work, and what happened to it
 
 
-def start_server(tasks: Sequence[str]) -> None:
+def start_server(tasks: Sequence[str], modules: Sequence[str] = PRELOAD) -> None:
     if _context.get_start_method() == "forkserver":
-        _context.set_forkserver_preload(PRELOAD + [builtin.TASKS[task] for task in tasks if task in builtin.TASKS])
+        _context.set_forkserver_preload([*modules, *(builtin.TASKS[task] for task in tasks if task in builtin.TASKS)])
         with _apart_from_the_caller():
             forkserver.ensure_running()
 
@@ -104,16 +109,17 @@ def failure(error: BaseException) -> Outcome:
 @contextmanager
 def _apart_from_the_caller() -> Iterator[None]:
     """A process started in here does not rerun the user's script, import from the working folder or see Ctrl-C."""
-    main, safe_path = sys.modules["__main__"], os.environ.get("PYTHONSAFEPATH")
-    sys.modules["__main__"], os.environ["PYTHONSAFEPATH"] = types.ModuleType("__main__"), "1"
+    main, added = sys.modules["__main__"], {key: value for key, value in _ENVIRONMENT.items() if key not in os.environ}
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    os.environ.update(added)
     resource_tracker.ensure_running()  # first, since it unblocks signals
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
         yield
     finally:
         sys.modules["__main__"] = main
-        if safe_path is None:
-            del os.environ["PYTHONSAFEPATH"]
+        for key in added:
+            del os.environ[key]
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 

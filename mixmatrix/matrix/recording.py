@@ -119,7 +119,7 @@ def _tags(cell: Cell, fit: Outcome, search: Search | None) -> dict[str, str]:
         "margin": json.dumps(setup.margin) if setup.margin else "",
         "version.task": setup.task.version,
         "version.mixer": "+".join(choice.mixer.version for choice in contender.pattern),
-        **_library_versions(),
+        **library_versions(),
     }
     return {TAG + key: value for key, value in tags.items() if value}
 
@@ -131,7 +131,7 @@ def _notes(notes: Sequence[str]) -> str:
 
 
 @functools.cache
-def _library_versions() -> dict[str, str]:
+def library_versions() -> dict[str, str]:
     versions = {"mixmatrix": __version__, "python": platform.python_version()}
     return {
         f"version.{name}": value for name, value in (versions | {name: version(name) for name in _LIBRARIES}).items()

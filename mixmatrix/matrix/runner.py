@@ -142,8 +142,7 @@ def _share_the_machine(cells: Sequence[Cell], jobs: int | None) -> tuple[int, in
     cores, best = usable_cores(), device_of(TrainSettings())
     wanted = {(train["device"], train["threads"]) for train in (cell.setup.settings["train"] for cell in cells)}
     for device, _ in wanted:
-        if device not in ("auto", "cpu", best):
-            raise UsageError(f"train.device is {device}, and PyTorch finds no such device here; leave it at auto")
+        device_of(TrainSettings(device=device))
     if jobs is None:
         on_cpu = all(device == "cpu" or best == "cpu" for device, _ in wanted)
         widest = max(threads or cores for _, threads in wanted)

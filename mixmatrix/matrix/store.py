@@ -20,7 +20,7 @@ from mixmatrix.errors import UsageError, one_line, unknown
 DEFAULT_FOLDER = "mixmatrix-runs"
 HOST, USUAL_PORT = "127.0.0.1", 5000  # of `mixmatrix ui`
 USUAL_SERVER = f"http://{HOST}:{USUAL_PORT}"
-LAST_RUN = "mixmatrix.last_run"  # the tag of an experiment that holds a matrix
+LAST_RUN, LAST_BENCH = "mixmatrix.last_run", "mixmatrix.last_bench"  # tags of experiments that hold one
 _SQLITE = "sqlite:///"
 
 
@@ -55,12 +55,12 @@ class Store:
             client.search_experiments(max_results=1)
         return client
 
-    def experiments(self) -> list[Any]:
-        """Those that hold a matrix, the one that ran last first."""
+    def experiments(self, tag: str = LAST_RUN) -> list[Any]:
+        """Those that hold a matrix, or a benchmark, the one that ran last first."""
         if self.database and not self.database.exists():
             return []
-        ours = [found for found in _every_page(self.client.search_experiments) if LAST_RUN in found.tags]
-        return sorted(ours, key=lambda experiment: float(experiment.tags[LAST_RUN]), reverse=True)
+        ours = [found for found in _every_page(self.client.search_experiments) if tag in found.tags]
+        return sorted(ours, key=lambda experiment: float(experiment.tags[tag]), reverse=True)
 
     def experiment(self, name: str | None) -> Any:
         experiments = {experiment.name: experiment for experiment in self.experiments()}
@@ -71,7 +71,13 @@ class Store:
         return experiments[name or next(iter(experiments))]
 
     def begin(self, name: str) -> str:
-        """The id of the experiment of this name, which is made if need be and becomes the latest."""
+        """The id of the experiment of this name, which becomes the latest matrix."""
+        experiment_id = self.experiment_id(name)
+        self.client.set_experiment_tag(experiment_id, LAST_RUN, time.time())
+        return experiment_id
+
+    def experiment_id(self, name: str) -> str:
+        """The experiment is made if need be."""
         client = self.client
         with self._opening():
             if (experiment := client.get_experiment_by_name(name)) is None:
@@ -80,7 +86,6 @@ class Store:
                 experiment = client.get_experiment(client.create_experiment(name, artifacts))
             if experiment.lifecycle_stage != "active":
                 raise UsageError(f"the experiment {name!r} was deleted in MLflow; restore it, or choose another --name")
-            client.set_experiment_tag(experiment.experiment_id, LAST_RUN, time.time())
         return experiment.experiment_id
 
     def runs(self, experiment_id: str) -> list[Any]:

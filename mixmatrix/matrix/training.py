@@ -1,7 +1,6 @@
 """Train and score one cell."""
 
 import logging
-import platform
 import resource
 import sys
 import time
@@ -10,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 import torch
 from pytorch_lightning import Trainer
@@ -21,23 +20,28 @@ from mixmatrix.errors import one_line
 from mixmatrix.matrix.building import build
 from mixmatrix.matrix.cells import Cell
 from mixmatrix.matrix.checkpoint import save_checkpoint
-from mixmatrix.matrix.devices import device_of, mixes_precision, using_threads
+from mixmatrix.matrix.devices import autocast_type, compile_each, device_of, running
 from mixmatrix.matrix.events import Emit, Outcome
 from mixmatrix.matrix.monitor import Diverged, Monitor
 from mixmatrix.matrix.preflight import leak_after_training
 from mixmatrix.matrix.tuning import without_the_scored_split
+from mixmatrix.registry.costs import blocks_of
 from mixmatrix.registry.seeding import reseed
 from mixmatrix.tasks.base import Task
 from mixmatrix.tasks.data import DataInfo, TaskData
 from mixmatrix.tasks.settings import TrainSettings
 
+_PRECISIONS: dict[Any, Any] = {None: "32-true", torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
+
 
 def train(cell: Cell, live: bool, cores: int, folder: Path, emit: Emit) -> Outcome:
     """Leaves the checkpoint and the task's previews in `folder`, unless the cell is a trial."""
     started, resident = time.perf_counter(), _peak_resident_bytes()
-    threads = cell.setup.settings["train"]["threads"] or cores
-    with _quiet_lightning(), using_threads(threads):
+    how = TrainSettings.model_construct(**cell.settings["train"])
+    with _quiet_lightning(), running(how, how.threads or cores) as hardware:
         task, info = build(cell, live)
+        if how.compile:
+            compile_each(blocks_of(task))
         if cell.is_trial:
             info = without_the_scored_split(info, task.Data)
         settings: TrainSettings = task.settings.train
@@ -45,7 +49,6 @@ def train(cell: Cell, live: bool, cores: int, folder: Path, emit: Emit) -> Outco
         data = task.Data(task.settings, info, cell.seed)
         monitor = Monitor(cell.seed, settings.total_steps(len(info.splits["train"])), settings.passes, emit)
         trainer = _trainer(settings, device, monitor, validates="val" in info.splits)
-        hardware = _hardware(device, threads)
         try:
             if monitor.steps:
                 trainer.fit(task, datamodule=data)
@@ -76,13 +79,10 @@ def train(cell: Cell, live: bool, cores: int, folder: Path, emit: Emit) -> Outco
 
 
 def _trainer(train: TrainSettings, device: torch.device, monitor: Monitor, validates: bool) -> Trainer:
-    precision: Literal["32-true", "bf16-mixed", "16-mixed"] = "32-true"
-    if mixes_precision(train):
-        precision = "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
     return Trainer(
         accelerator=device.type,
         devices=1,
-        precision=precision,
+        precision=_PRECISIONS[autocast_type(train)],
         max_steps=monitor.steps,
         accumulate_grad_batches=train.passes,
         gradient_clip_val=train.clip,
@@ -121,12 +121,6 @@ def _preview(task: Task, data: TaskData, device: torch.device, folder: Path) -> 
         traceback.print_exc()
         return (f"the preview failed: {one_line(error)}",)
     return ()
-
-
-def _hardware(device: torch.device, threads: int) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name()
-    return f"{device.type}, {platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, threads: {threads}"
 
 
 def _peak_resident_bytes() -> int:

@@ -12,11 +12,13 @@ from torch import Tensor
 
 from mixmatrix.errors import UsageError
 from mixmatrix.mixers.base import Capabilities, State
+from mixmatrix.mixers.growing import appended
 from mixmatrix.mixers.layout import PLAIN, Layout
 from mixmatrix.mixers.projections import Projected, merge
 from mixmatrix.mixers.rotary import frequencies, rotate_adjacent
 from mixmatrix.mixers.site import Site
 from mixmatrix.mixers.tokens import positions, readable, real_tokens, source_keep
+from mixmatrix.mixers.tuned import runs_eagerly
 
 
 class KeyValueCache(NamedTuple):
@@ -83,14 +85,16 @@ class Attention(Projected):
         if past is None:
             return self.attend(q, k, v, x, layout), new
 
-        # The kernel's own causal flag aligns to the first key, which is wrong against a longer cache.
         B, N, _ = x.shape
+        cache = KeyValueCache(appended(past.keys, k, 2), appended(past.values, v, 2), appended(past.keep, new.keep, 1))
+        reads_all = N == 1 or (self.site.causal == "block" and (layout.block or N) >= N)
+        if reads_all and runs_eagerly() and cache.keep.all():  # the fastest kernels take no mask
+            return self.out(merge(self.read(q, cache.keys, cache.values, None))), cache
+
+        # The kernel's own causal flag aligns to the first key, which is wrong against a longer cache.
         among_new = readable(x, layout, self.site.causal)
         assert among_new is not None
         allowed = torch.cat([past.keep[:, None].expand(B, N, -1), among_new.expand(B, N, N)], dim=2)
-        cache = KeyValueCache(
-            torch.cat([past.keys, k], dim=2), torch.cat([past.values, v], dim=2), torch.cat([past.keep, new.keep], 1)
-        )
         return self.out(merge(self.read(q, cache.keys, cache.values, allowed[:, None]))), cache
 
     def read(self, q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None, is_causal: bool = False) -> Tensor:

@@ -14,11 +14,13 @@ from torch import Tensor
 from mixmatrix.errors import UsageError
 from mixmatrix.mixers.attention import Attention, same_as_attention
 from mixmatrix.mixers.base import Capabilities, State
+from mixmatrix.mixers.growing import appended
 from mixmatrix.mixers.layout import Layout
 from mixmatrix.mixers.ordered import Ordered
 from mixmatrix.mixers.projections import merge
 from mixmatrix.mixers.site import Site
 from mixmatrix.mixers.tokens import real_tokens
+from mixmatrix.mixers.tuned import runs_eagerly
 
 DRAWS, GRAIN = 256, 2**16  # blocks before the draws repeat, and the range of a draw
 
@@ -57,8 +59,7 @@ class BigBird(Ordered, Attention):
         q, k, v = self.project(x, layout)
         N, new = x.shape[1], real_tokens(x, layout.keep).sum(1)
         if state:
-            at = state.seen[:, None] + torch.arange(N, device=x.device)
-            k, v = (_put(F.pad(old, (0, 0, 0, N)), at, part) for old, part in zip(state[:2], (k, v), strict=True))
+            k, v = _extended(state.keys, k, state.seen), _extended(state.values, v, state.seen)
             o = self.read_blocks(q, k, v, state.seen + new, state.seen)
             return self.out(merge(o)), Cache(k, v, state.seen + new)
         if self.whole >= N:
@@ -112,6 +113,15 @@ class BigBird(Ordered, Attention):
             o = torch.where(inside[:, None, :, None], _get(rows, (index - start).clamp(0, size - 1)), o)
         dense = self.read(q[:, :, :whole], k[:, :, :whole], v[:, :, :whole], real[..., :whole])
         return torch.where((count <= whole).view(-1, 1, 1, 1), F.pad(dense, (0, 0, 0, len(index) - whole)), o)
+
+
+def _extended(cache: Tensor, new: Tensor, seen: Tensor) -> Tensor:
+    """With `new` straight after each sample's `seen` [B] real tokens."""
+    if runs_eagerly() and (seen == cache.shape[2]).all():
+        return appended(cache, new, 2)
+    return _put(
+        F.pad(cache, (0, 0, 0, new.shape[2])), seen[:, None] + torch.arange(new.shape[2], device=new.device), new
+    )
 
 
 def _get(heads: Tensor, index: Tensor) -> Tensor:

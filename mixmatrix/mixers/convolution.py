@@ -11,6 +11,7 @@ from mixmatrix.mixers.depthwise import depthwise_conv2d
 from mixmatrix.mixers.layout import Layout
 from mixmatrix.mixers.ordered import latest
 from mixmatrix.mixers.tokens import drop_padding
+from mixmatrix.mixers.tuned import tuned_for
 
 
 class TokenConvolution(nn.Module):
@@ -30,11 +31,16 @@ class TokenConvolution(nn.Module):
         self.bias = nn.Parameter(torch.empty(dim).uniform_(-bound, bound)) if bias else None
 
     def forward(
-        self, x: Tensor, layout: Layout, past: Tensor | None = None, filter_of: Tensor | None = None
+        self,
+        x: Tensor,
+        layout: Layout,
+        past: Tensor | None = None,
+        filter_of: Tensor | None = None,
+        spare: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         """Return the convolved x [B, N, D] and, if causal, the inputs that the next call needs as its `past`.
 
-        Where channels share filters, `filter_of` [D] says which each uses.
+        Where channels share filters, `filter_of` [D] says which each uses. A `spare` x may be overwritten.
         """
         # Zeroed here and not once at the input, since every bias on the way makes padding non-zero again.
         tokens = drop_padding(x, layout.keep)[:, layout.prefix :]
@@ -50,16 +56,19 @@ class TokenConvolution(nn.Module):
             past = latest(tokens, layout.keep[:, layout.prefix :] if by_token else None, reach)  # type: ignore[index]
         if layout.prefix == x.shape[1]:
             return x, past
-        y = self._convolve(tokens.movedim(-1, 1), padding, filter_of).movedim(1, -1).flatten(1, -2)
+        y = self._convolve(tokens.movedim(-1, 1), padding, filter_of, spare).movedim(1, -1).flatten(1, -2)
         return (torch.cat([x[:, : layout.prefix], y], dim=1) if layout.prefix else y), past
 
-    def _convolve(self, x: Tensor, padding: list[int], filter_of: Tensor | None) -> Tensor:
+    def _convolve(self, x: Tensor, padding: list[int], filter_of: Tensor | None, spare: bool) -> Tensor:
         weight: Tensor = self.weight
         bias: Tensor | None = self.bias
         if filter_of is not None:
             weight, bias = weight[filter_of], None if bias is None else bias[filter_of]
+        if x.shape[2:] == self.kernel[:1] and self.causal and tuned_for(x):  # one token of a stream
+            y = (x * weight[:, 0]).sum(2, keepdim=True)
+            return (y if bias is None else y + bias[:, None]).to(x.dtype)
         if len(self.kernel) == 1:  # as an image one row high, which keeps the faster channels-last layout
             return depthwise_conv2d(x[:, :, None], weight[:, :, None], bias, [0, *padding])[:, :, 0]
         if len(self.kernel) == 2:
-            return depthwise_conv2d(x, weight, bias, padding)
+            return depthwise_conv2d(x, weight, bias, padding, spare)
         return F.conv3d(x, weight, bias, padding=padding, groups=len(weight))

@@ -1,4 +1,4 @@
-"""A depthwise 2-D convolution whose backward pass is fast on a CPU."""
+"""A depthwise 2-D convolution that is tuned for a CPU, forwards and backwards."""
 
 from typing import Any
 
@@ -6,37 +6,61 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mixmatrix.mixers.tuned import tuned_for
 
-def depthwise_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, padding: list[int]) -> Tensor:
-    """`F.conv2d` of x [B, C, H, W] with a filter for each channel, weight [C, 1, h, w]."""
-    learning = torch.is_grad_enabled() and weight.requires_grad
-    if learning and x.is_cpu and x.dtype == torch.float32 and len(x) and not torch.is_autocast_enabled("cpu"):
-        return _FoldedGradient.apply(x, weight, bias, *padding)
-    return F.conv2d(x, weight, bias, padding=padding, groups=len(weight))
+SLAB = 24  # channels, whose rows under a wide filter fit into the nearest cache
+WIDE, FEWEST_PIXELS, FEWEST_VALUES = 81, 196, 2**19  # taps, and the sizes from which slabs repay their copies
+
+
+def depthwise_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, padding: list[int], spare: bool = False) -> Tensor:
+    """`F.conv2d` of x [B, C, H, W] with a filter for each channel, [C, 1, h, w]. A `spare` x may be overwritten."""
+    if not (tuned_for(x) and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")):
+        return F.conv2d(x, weight, bias, padding=padding, groups=len(weight))
+    if torch.is_grad_enabled() and weight.requires_grad:
+        return _FoldedGradient.apply(x, weight, bias, padding)
+    return _in_slabs(x, weight, bias, padding, spare)
+
+
+def _takes_slabs(x: Tensor, weight: Tensor) -> bool:
+    return weight[0].numel() >= WIDE and x[0, 0].numel() >= FEWEST_PIXELS and x.numel() >= FEWEST_VALUES
+
+
+def _in_slabs(x: Tensor, weight: Tensor, bias: Tensor | None, padding: list[int], spare: bool = False) -> Tensor:
+    (B, C, H, W), (h, w) = x.shape, weight.shape[2:]
+    if torch.is_grad_enabled() or not _takes_slabs(x, weight):
+        return F.conv2d(x, weight, bias, padding=padding, groups=C)
+    shape = (B, C, H + 2 * padding[0] - h + 1, W + 2 * padding[1] - w + 1)
+    y = x if spare and shape == x.shape else x.new_empty(B, *shape[2:], C).movedim(-1, 1)
+    for start in range(0, C, SLAB):
+        own = slice(start, start + SLAB)
+        slab, offsets = x[:, own].contiguous(memory_format=torch.channels_last), None if bias is None else bias[own]
+        y[:, own] = F.conv2d(slab, weight[own], offsets, padding=padding, groups=slab.shape[1])
+    return y
 
 
 class _FoldedGradient(torch.autograd.Function):
     """oneDNN has no fast kernel for the gradient of a wide depthwise filter, so it is taken as a forward pass."""
 
-    generate_vmap_rule = True
-
     @staticmethod
-    def forward(x: Tensor, weight: Tensor, bias: Tensor | None, rows: int, columns: int) -> Tensor:
-        return F.conv2d(x, weight, bias, padding=(rows, columns), groups=len(weight))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, weight, _, *ctx.padding = inputs
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, padding: list[int]) -> Tensor:
         ctx.save_for_backward(x, weight)
+        ctx.padding = padding
+        return _in_slabs(x, weight, bias, padding)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        B, C, H, W = x.shape
         full = [taps - 1 - padded for taps, padded in zip(weight.shape[2:], ctx.padding, strict=True)]
-        dx = F.conv2d(dy, weight.flip(2, 3), padding=full, groups=C)
-        # Every sample's channels side by side, channels last, each filtered with its own dy.
-        folded = x.permute(2, 3, 0, 1).reshape(1, H, W, B * C).movedim(-1, 1)
-        dw = F.conv2d(folded, dy.flatten(0, 1)[:, None], padding=ctx.padding, groups=B * C)  # [1, B C, h, w]
+        dx = _in_slabs(dy, weight.flip(2, 3), None, full)
+        size = SLAB if _takes_slabs(x, weight) else len(weight)
+        dw = [_filter_gradient(*slab, ctx.padding) for slab in zip(x.split(size, 1), dy.split(size, 1), strict=True)]
         db = dy.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
-        return dx, dw.reshape(B, *weight.shape).sum(0), db, None, None
+        return dx, torch.cat(dw), db, None
+
+
+def _filter_gradient(x: Tensor, dy: Tensor, padding: list[int]) -> Tensor:
+    """Every sample's channels side by side, channels last, each filtered with its own dy."""
+    B, C, H, W = x.shape
+    folded = x.permute(2, 3, 0, 1).reshape(1, H, W, B * C).movedim(-1, 1)
+    dw = F.conv2d(folded, dy.flatten(0, 1)[:, None], padding=padding, groups=B * C)  # [1, B C, h, w]
+    return dw.reshape(B, C, 1, *dw.shape[2:]).sum(0)

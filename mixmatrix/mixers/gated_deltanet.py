@@ -61,7 +61,8 @@ class GatedDeltaNet(Ordered):
         )
         q, k = (part * (part.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for part in (q, k))
         beta = wide(self.write(x)).sigmoid()
-        g = -wide(self.A_log).exp() * F.softplus(wide(self.forget(x)) + self.dt_bias)
+        # This is -softplus, whose own gradient does not compile once it is transposed.
+        g = wide(self.A_log).exp() * F.logsigmoid(-wide(self.forget(x)) - self.dt_bias)
         with full_precision(x):
             o, S = gated_delta_rule(q, k, v, drop_padding(beta, layout.keep).mT, drop_padding(g, layout.keep).mT, S)
         o = F.rms_norm(o, o.shape[-1:], wide(self.gain), eps=1e-5)

@@ -14,11 +14,13 @@ from torch import Tensor, nn
 from mixmatrix.errors import Unsupported, UsageError
 from mixmatrix.mixers.base import Capabilities, State
 from mixmatrix.mixers.convolution import TokenConvolution
+from mixmatrix.mixers.growing import appended
 from mixmatrix.mixers.layout import Layout
-from mixmatrix.mixers.long_convolution import long_convolution
+from mixmatrix.mixers.long_convolution import convolve_next, long_convolution
 from mixmatrix.mixers.ordered import Ordered, latest
 from mixmatrix.mixers.site import Site
 from mixmatrix.mixers.tokens import drop_padding, full_precision, real_tokens, wide, wide_linear
+from mixmatrix.mixers.tuned import runs_eagerly
 
 USUAL_LENGTH = 4096  # where the site has no max_len
 
@@ -50,20 +52,23 @@ class Hyena(Ordered):
         self.out = nn.Linear(D, D)
 
     def mix(self, x: Tensor, layout: Layout, state: State) -> tuple[Tensor, State]:
-        past, history, seen = state or (None, wide(x[:, :0]), 0)
+        past, earlier, seen, *echoes = state or (None, wide(x[:, :0]), 0)
         gates, past = self.convolution(self.up(x), layout, past)
         x0, x1, v = wide(gates).chunk(3, dim=-1)
         y = drop_padding(x1 * v, layout.keep)
 
         N, seen = x.shape[1], seen + real_tokens(x, layout.keep).sum(1)
-        history = torch.cat([history, y], dim=1)
+        history = appended(earlier, y, 1) if state else y
         if history.shape[1] > self.length and bool((seen > self.length).any()):
             raise Unsupported(f"hyena was built for max_len={self.length} tokens, and got {int(seen.max())}")
-        filters = [draw(min(history.shape[1], self.length), y) for draw in self.filters]
-        mixed = long_convolution(history, *filters)[:, -N:] + self.skip * y
-        if state is not None:  # the gaps stay closed, with the padding moved to the front
-            state = past, latest(F.pad(history, (0, 0, N, 0)), layout.keep, history.shape[1]), seen
-        return self.out((x0 * mixed).to(x.dtype)), state
+        if state and N == 1 and layout.keep is None and runs_eagerly():
+            mixed, echoes = convolve_next(earlier, y, echoes, lambda lags: self.filters[0](min(lags, self.length), y))
+        else:
+            filters = [draw(min(history.shape[1], self.length), y) for draw in self.filters]
+            mixed, echoes = long_convolution(history, *filters)[:, -N:], []
+        if state is not None and layout.keep is not None:  # the gaps stay closed, with the padding moved to the front
+            history = latest(F.pad(history, (0, 0, N, 0)), layout.keep, history.shape[1])
+        return self.out((x0 * (mixed + self.skip * y)).to(x.dtype)), (past, history, seen, *echoes)
 
 
 class Filter(nn.Module):

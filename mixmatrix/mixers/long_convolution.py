@@ -1,6 +1,9 @@
 """A convolution whose filter is as long as the sequence, through the FFT."""
 
+from collections.abc import Callable
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -17,3 +20,20 @@ def long_convolution(u: Tensor, back: Tensor, ahead: Tensor | None = None) -> Te
     if ahead is not None:
         response = response + torch.fft.rfft(ahead.T, size).conj()
     return torch.fft.irfft(torch.fft.rfft(u.mT, size) * response, size)[..., :N].mT
+
+
+def convolve_next(
+    past: Tensor, new: Tensor, echoes: list[Tensor], back: Callable[[int], Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """y_t for u_t = `new` [B, 1, D], in time that on average grows as log^2 t. `back(lags)` draws the filter.
+
+    The binary digits of t cut the past [B, t, D] into blocks. A block's echo is what it adds to as many outputs after
+    it, and is computed once. `echoes` are those of the token before, the longest first, or none.
+    """
+    t = past.shape[1]
+    sizes = [2**digit for digit in reversed(range(t.bit_length())) if t >> digit & 1]
+    echoes = echoes[: len(sizes) - 1]
+    for size in sizes[len(echoes) :]:
+        end, h = t - t % size, back(2 * size)
+        echoes.append(long_convolution(F.pad(past[:, end - size : end], (0, 0, 0, size)), h)[:, size:].contiguous())
+    return sum((echo[:, t % echo.shape[1], None] for echo in echoes), h[0] * new), echoes

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from mixmatrix.mixers.layout import Layout
+from mixmatrix.mixers.prefix_sums import prefix_sums
 from mixmatrix.mixers.site import Causality
 from mixmatrix.mixers.tokens import (
     drop_padding,
@@ -46,12 +47,16 @@ def token_sums(f: Tensor, x: Tensor, layout: Layout, causal: Causality, past: Ru
     if not causal:
         return Sums(f.sum(1, keepdim=True), real.sum(1, keepdim=True))
 
-    total, count = f.cumsum(1), real.cumsum(1)
-    if past is not None:
-        total, count = total + past.total[:, None], count + past.seen[:, None, None]
-    # Copies: a view would keep all N prefix sums alive in the state.
-    state = RunningSum(total[:, -1].clone(), count[:, -1, 0].clone())
-    if causal == "block":
+    N, size = f.shape[1], layout.block or f.shape[1]
+    whole_blocks = causal == "block" and keep is None and N % size == 0
+    if whole_blocks:
+        f, real = (part.unflatten(1, (-1, size)).sum(2) for part in (f, real))
+    total, last = prefix_sums(f, None if past is None else past.total)
+    count = real.cumsum(1) if past is None else real.cumsum(1) + past.seen[:, None, None]
+    state = RunningSum(last, count[:, -1, 0].clone())
+    if whole_blocks and size < N:
+        total, count = total.repeat_interleave(size, dim=1), count.repeat_interleave(size, dim=1)
+    elif causal == "block" and not whole_blocks:
         end = last_readable(x, layout, causal)
         total, count = take(total, end), take(count, end)
     return Sums(total, count, state)

@@ -21,6 +21,7 @@ from mixmatrix.mixers.means import token_sums
 from mixmatrix.mixers.ordered import Ordered
 from mixmatrix.mixers.site import Site
 from mixmatrix.mixers.tokens import sources, wide
+from mixmatrix.mixers.tuned import is_bare_linear, tuned_for
 
 
 class PADRe(Ordered):
@@ -93,11 +94,14 @@ class PADRe(Ordered):
 
     def polynomial(self, x: Tensor, layout: Layout, state: State) -> tuple[Tensor, State]:
         pasts = list(state or [None] * len(self.linears))
+        # Fresh memory costs a CPU as much as the products do, so with no gradient to keep they work in place.
+        spare = tuned_for(x) and not torch.is_grad_enabled() and all(map(is_bare_linear, self.linears))
+        times = Tensor.mul_ if spare and not self.site.cross else Tensor.mul
 
         def TL(i: int, tokens: Tensor) -> Tensor:
             mixed = self.linears[i](tokens.to(x.dtype))
             if i >= self.dropped:
-                mixed, pasts[i] = self.convolutions[i - self.dropped](mixed, layout, pasts[i])
+                mixed, pasts[i] = self.convolutions[i - self.dropped](mixed, layout, pasts[i], spare=spare)
             return wide(mixed)
 
         z = token_sums(TL(0, sources(x, layout)[0]), x, layout, False).mean if self.site.cross else TL(0, x)
@@ -105,8 +109,9 @@ class PADRe(Ordered):
         for i in range(1, self.degree):
             if self.norm and i > 1:
                 z = F.rms_norm(z, z.shape[-1:], eps=1e-6)
-            z = TL(2 * i - 1, z) * TL(2 * i, x)
-            terms.append(self.w[i - 1] * z)
+            z = TL(2 * i - 1, z)
+            z = times(z, TL(2 * i, x))
+            terms.append(times(z, self.w[i - 1]) if i == self.degree - 1 else z * self.w[i - 1])
         return self.out(sum(terms[1:], terms[0]).to(x.dtype)), tuple(pasts)
 
     def no_weight_decay(self) -> set[str]:

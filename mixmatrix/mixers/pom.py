@@ -6,20 +6,23 @@ H_t = mean of f_j                             over the tokens j that t may read
 Y_t = L_o(hardsigmoid(L_s(X_t)) * H_t)
 """
 
+import os
 from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mixmatrix.errors import UsageError
+from mixmatrix.errors import Unsupported, UsageError
 from mixmatrix.mixers.base import Capabilities, Mixer, State
 from mixmatrix.mixers.grouped import grouped_linear
 from mixmatrix.mixers.layout import PLAIN, Layout
 from mixmatrix.mixers.means import token_sums
+from mixmatrix.mixers.pom_tiles import mix_in_tiles
 from mixmatrix.mixers.rotary import frequencies, rotate_halves
 from mixmatrix.mixers.site import Site
 from mixmatrix.mixers.tokens import drop_padding, positions, real_tokens, sources, wide
+from mixmatrix.mixers.tuned import is_bare_linear, runs_eagerly, tuned_for
 
 
 class PoM(Mixer):
@@ -36,6 +39,7 @@ class PoM(Mixer):
         groups: independent slices of the feature projection.
         out_bias: a bias on the output, and on a grouped feature projection.
         rotary: turn features and gates by their position, or by row and column on an image.
+        triton: use our Triton kernels on CUDA. They have run only in Triton's interpreter, and never on a GPU.
     """
 
     version = 1
@@ -50,6 +54,7 @@ class PoM(Mixer):
         groups: int = 1,
         out_bias: bool = False,
         rotary: bool = False,
+        triton: bool = False,
     ) -> None:
         super().__init__(site)
         if min(degree, expand, gate_heads, groups) < 1:
@@ -64,6 +69,11 @@ class PoM(Mixer):
         self.capabilities = replace(self.capabilities, grid=follows_grid)
         if rotary and gates % (2 * self.rotary_axes):
             raise UsageError(f"rotary needs a number of gates that {2 * self.rotary_axes} divides, not {gates}")
+        if triton and (rotary or gates < self.width):
+            raise UsageError("triton has no kernel for rotary, or for gates that channels share")
+        self.triton = triton
+        if triton:
+            self.capabilities = replace(self.capabilities, mask=False, caveat="uses kernels never tried on a GPU")
 
         self.feature = grouped_linear(site.dim, self.width, groups, bias=out_bias and groups > 1)
         self.alpha = nn.Parameter(torch.randn(self.width, degree).clamp(-0.001, 0.001))
@@ -73,10 +83,16 @@ class PoM(Mixer):
             nn.init.zeros_(self.select.bias)
 
     def forward(self, x: Tensor, layout: Layout = PLAIN) -> Tensor:
+        if self.triton and runs_eagerly() and x.dtype != torch.float64 and len(x):
+            return self.through_triton(x, layout)
+        if self.takes_tiles(x, layout):
+            return mix_in_tiles(self, x, layout, None)[0]
         f = self.features(x, layout)
         return self.read(token_sums(f, x, layout, self.site.causal).mean, x, layout)
 
     def step(self, x: Tensor, state: State = None, layout: Layout = PLAIN) -> tuple[Tensor, State]:
+        if self.takes_tiles(x, layout):
+            return mix_in_tiles(self, x, layout, state)
         seen = None if state is None else state.seen
         sums = token_sums(self.features(x, layout, seen), x, layout, self.site.causal, state)
         return self.read(sums.mean, x, layout, seen), sums.state
@@ -107,6 +123,20 @@ class PoM(Mixer):
         axes = [positions(values, keep, seen)] if self.rotary_axes == 1 else _rows_and_columns(values, layout)
         parts = values.chunk(len(axes), dim=-1)
         return torch.cat([rotate_halves(part, at[..., None] * theta) for part, at in zip(parts, axes, strict=True)], -1)
+
+    def takes_tiles(self, x: Tensor, layout: Layout) -> bool:
+        as_written = type(self).features is PoM.features and type(self).read is PoM.read  # a subclass may differ
+        usual = as_written and layout.mask is None and not self.rotary_axes and tuned_for(x)
+        layers = (self.feature, self.select, self.out)
+        return usual and all(map(is_bare_linear, layers)) and self.select.out_features == self.width
+
+    def through_triton(self, x: Tensor, layout: Layout) -> Tensor:
+        if not x.is_cuda and os.environ.get("TRITON_INTERPRET") != "1":
+            raise Unsupported(f"pom with triton=true needs CUDA, and its tokens are on {x.device.type}")
+        from mixmatrix.mixers.pom_triton import gated_means
+
+        z, g = self.feature(sources(x, layout)[0]), self.select(drop_padding(x, layout.keep))
+        return self.out(gated_means(z, g, self.alpha, layout, self.site.causal))
 
     def no_weight_decay(self) -> set[str]:
         return {"alpha"}  # per-channel gains

@@ -12,7 +12,7 @@ NEVER = -1e30  # the logarithm of a weight of zero; -inf would give NaN where al
 
 def wide(x: Tensor) -> Tensor:
     """`x` in float32 or wider. Sums over tokens and long products do not fit in half precision."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x if x.dtype == torch.float32 else x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def full_precision(x: Tensor) -> torch.autocast:

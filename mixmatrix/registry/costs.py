@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from mixmatrix.mixers.tuned import plain_forms
 from mixmatrix.registry.macs import Work
 from mixmatrix.registry.slots import slots_of
 
@@ -75,6 +76,7 @@ def counting(model: nn.Module, watched: Collection[nn.Module]) -> Iterator[Count
             if module in watched or hasattr(module, "count_macs"):
                 stack.enter_context(module.register_forward_pre_hook(enter))
                 stack.enter_context(module.register_forward_hook(leave, with_kwargs=True))
+        stack.enter_context(plain_forms())  # the equations' work, and not that of a way to run them
         stack.enter_context(WaysOut())
         stack.enter_context(work)
         yield count

@@ -35,9 +35,12 @@ def create_mixer(
     """
     hints = {key: options.pop(key) for key in SITE_NAMES & options.keys()}
     site = Site(dim=dim, causal=causal, grid_dims=grid_dims, cross=cross, max_len=max_len, **hints)
-    if heads is None:
-        heads = max(count for count in range(1, max(dim // USUAL_HEAD_WIDTH, 1) + 1) if dim % count == 0)
+    heads = usual_heads(dim) if heads is None else heads
     return pair(MIXERS.get(name), options, replace(site, heads=heads), adapt=adapt, uses={"pos"} if adapt else ())
+
+
+def usual_heads(dim: int) -> int:
+    return max(count for count in range(1, max(dim // USUAL_HEAD_WIDTH, 1) + 1) if dim % count == 0)
 
 
 def pair(plugin: Plugin, options: Mapping[str, Any], site: Site, *, adapt: bool, uses: Collection[str]) -> Mixer:

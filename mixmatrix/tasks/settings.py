@@ -67,7 +67,8 @@ class TrainSettings(Section):
     clip: PositiveFloat | None = 1.0  # the gradient's norm
 
     validations: PositiveInt = 4  # passes over the validation split, evenly spaced, the last at the end
-    precision: Literal["32", "mixed"] = "32"  # mixed applies on CUDA only
+    precision: Literal["32", "mixed", "bf16"] = "32"  # mixed applies on CUDA only, and bf16 on any device
+    compile: bool = False  # each block that holds a mixer
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     threads: PositiveInt | None = None  # by default the cell's share of the cores
 

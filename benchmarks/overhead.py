@@ -1,0 +1,82 @@
+"""What a matrix costs beyond training, for each task: python benchmarks/overhead.py [TASK,TASK]."""
+
+import functools
+import itertools
+import statistics
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+import mixmatrix
+from mixmatrix.matrix.building import build
+from mixmatrix.matrix.cells import Cell
+from mixmatrix.matrix.devices import running
+from mixmatrix.matrix.events import Emit, Event, Measured, Outcome
+from mixmatrix.matrix.plan import plan
+from mixmatrix.matrix.processes import Work, run_in_processes, start_server
+from mixmatrix.matrix.spec import read_matrix
+from mixmatrix.matrix.store import Store
+from mixmatrix.matrix.training import train
+from mixmatrix.registry.builtin import CORE_TASKS
+
+STEPS, ROUNDS, SEEDS = 160, 5, 6
+
+
+def bare_loop(cell: Cell, emit: Emit) -> Outcome:
+    """The same model, batches and optimiser, with no Lightning, seeding, schedule or logging."""
+    task, info = build(cell, live=False)
+    settings = task.settings.train
+    optimizer = torch.optim.AdamW(task.parameters(), settings.lr, fused=True)
+    with running(settings, 1):
+        for step, batch in enumerate(task.Data(task.settings, info, 0).train_dataloader(), start=1):
+            optimizer.zero_grad()
+            task.loss(batch).backward()
+            torch.nn.utils.clip_grad_norm_(task.parameters(), settings.clip)
+            optimizer.step()
+            if step in (STEPS // 4, STEPS):
+                emit(Measured(step, STEPS, {}))
+    return Outcome("finished")
+
+
+@dataclass
+class Stopwatch:
+    seen: dict[int, float] = field(default_factory=dict)
+
+    def __call__(self, index: int, event: Event) -> None:
+        if isinstance(event, Measured):
+            self.seen.setdefault(event.step, time.perf_counter())
+
+
+def step_ms(work: Work) -> float:
+    run_in_processes([work], watch := Stopwatch(), 1)
+    return 1000 * (watch.seen[STEPS] - watch.seen[STEPS // 4]) / (STEPS - STEPS // 4)
+
+
+def steps(task: str, scratch: Path) -> str:
+    flags = {"tasks": task, "mixers": "attention", "set": {"train.steps": STEPS, "train.validations": 1}}
+    [cell], log = plan(read_matrix(None, flags), scratch, in_processes=True), scratch / "log.txt"
+    ours, bare = functools.partial(train, cell, False, 1, scratch), functools.partial(bare_loop, cell)
+    pairs = [(step_ms(Work(ours, log)), step_ms(Work(bare, log))) for _ in range(ROUNDS)]
+    return f"a step takes {statistics.median(a / b for a, b in pairs):.2f} of a bare loop's {min(pairs)[1]:.1f} ms"
+
+
+def cells(task: str, scratch: Path) -> str:
+    """From one cell's start to the next one's, with a single step of training and all of validation."""
+    flags = {"tasks": task, "mixers": "attention", "preset": "smoke", "set": {"train.steps": 1}}
+    runs = mixmatrix.run(**flags, seeds=SEEDS, jobs=1, store=scratch / "store").run_id
+    starts = [Store(scratch / "store").client.get_run(run).info.start_time / 1000 for run in runs]
+    return f"a further cell takes {statistics.median(b - a for a, b in itertools.pairwise(starts)):.2f} s"
+
+
+if __name__ == "__main__":
+    from overhead import cells, steps  # by a name that the cells' processes can import
+
+    tasks = sys.argv[1].split(",") if sys.argv[1:] else CORE_TASKS
+    start_server(tasks)
+    for task in tasks:
+        with tempfile.TemporaryDirectory() as scratch:
+            print(f"{task}: {steps(task, Path(scratch))}; {cells(task, Path(scratch))}", flush=True)

@@ -1,0 +1,43 @@
+"""What the tuned PoM is measured against, as plugins: its plain form, and its three matrix products alone."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from mixmatrix import Layout, register_mixer
+from mixmatrix.matrix.matmul import through_onednn
+from mixmatrix.mixers.layout import PLAIN
+from mixmatrix.mixers.pom import PoM
+from mixmatrix.mixers.tuned import plain_forms
+
+
+@register_mixer("plain_pom")
+class PlainPoM(PoM):
+    def forward(self, x: Tensor, layout: Layout = PLAIN) -> Tensor:
+        with plain_forms():
+            return super().forward(x, layout)
+
+
+@register_mixer("matmuls", reads_ahead=False)
+class Matmuls(nn.Module):
+    """Forward only. In tiles, every result goes to memory that is already there."""
+
+    def __init__(self, dim: int, route: Literal["blas", "onednn"] = "blas", tile: int | None = None) -> None:
+        super().__init__()
+        self.route, self.tile = route, tile
+        self.feature, self.select = (nn.Parameter(torch.randn(2 * dim, dim)) for _ in range(2))
+        self.out = nn.Parameter(torch.randn(dim, 2 * dim))
+
+    def forward(self, x: Tensor) -> Tensor:
+        tiles = x.flatten(0, 1).split(self.tile or x.numel())
+        wide, narrow = x.new_empty(len(tiles[0]), len(self.feature)), torch.empty_like(tiles[0])
+        for tile in tiles:
+            self.product(tile, self.feature, wide)
+            self.product(self.product(tile, self.select, wide), self.out, narrow)
+        return x
+
+    def product(self, rows: Tensor, weight: Tensor, room: Tensor) -> Tensor:
+        if self.route == "onednn":
+            return through_onednn(rows, weight.T)
+        return torch.mm(rows, weight.T, out=room[: len(rows)])

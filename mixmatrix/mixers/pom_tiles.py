@@ -1,0 +1,155 @@
+"""PoM on a CPU: a tile of tokens at a time, so that the work between its projections stays in the cache.
+
+For the backward pass it keeps the two projections, z and g, and recomputes the rest.
+"""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mixmatrix.mixers.layout import Layout
+from mixmatrix.mixers.means import RunningSum, token_sums
+from mixmatrix.mixers.tokens import drop_padding, sources, wide
+
+if TYPE_CHECKING:
+    from mixmatrix.mixers.pom import PoM
+
+TILE = 1024  # tokens, of one sample or of several
+SLOPE, LOWEST, HIGHEST = 0.01, -0.1, 6.0  # of the activation
+
+aten = torch.ops.aten
+
+
+def mix_in_tiles(pom: "PoM", x: Tensor, layout: Layout, past: RunningSum | None) -> tuple[Tensor, RunningSum | None]:
+    if past and x.shape[1] == 1 and layout.keep is None and not torch.is_grad_enabled():
+        return _one_token(pom, x, past)
+    alpha, (context, context_keep) = wide(pom.alpha).T.contiguous(), sources(x, layout)
+    x = drop_padding(x, layout.keep) if pom.site.cross else context
+    samples = max(TILE // max(x.shape[1], context.shape[1]), 1)
+
+    def features(tokens: Tensor) -> Tensor:
+        z = pom.feature(tokens)
+        return _Polynomial.apply(z, alpha) if torch.is_grad_enabled() else _polynomial(z, alpha)
+
+    def read(tokens: Tensor, mean: Tensor) -> Tensor:
+        gated_output = _GatedOutput.apply if torch.is_grad_enabled() else _gated_output
+        return gated_output(pom.select(tokens), mean, pom.out.weight, pom.out.bias)
+
+    output, states = _Output(x), []
+    if not pom.site.causal:
+        for queries, read_from, keep in _cut(samples, 0, x, context, context_keep):
+            total = sum(drop_padding(features(c), real).sum(1, True) for c, real in _cut(TILE, 1, read_from, keep))
+            mean = total / (context.shape[1] if keep is None else keep.sum(1).clamp(min=1)[:, None, None])
+            for (tile,) in _cut(TILE, 1, queries):
+                output.add(read(tile, mean))
+        return output.whole(), None
+
+    for queries, keep, total, seen in _cut(samples, 0, x, layout.keep, *(past or (None, None))):
+        state = past and RunningSum(total, seen)
+        for tile, real in _cut(_span(x, layout, pom.site.causal is True), 1, queries, keep):
+            sums = token_sums(features(tile), tile, Layout(keep=real, block=layout.block), pom.site.causal, state)
+            output.add(read(tile, sums.mean))
+            state = sums.state
+        states.append(state)
+    return output.whole(), RunningSum(*(_joined(parts) for parts in zip(*states, strict=True)))
+
+
+def _one_token(pom: "PoM", x: Tensor, past: RunningSum) -> tuple[Tensor, RunningSum]:
+    """Here the time goes to Python and not to arithmetic, so there are as few operations as can be."""
+    x = x[:, 0]
+    total, seen = past.total + _polynomial(pom.feature(x), wide(pom.alpha).T), past.seen + 1
+    y = _gated_output(pom.select(x), total / seen[:, None], pom.out.weight, pom.out.bias)
+    return y[:, None], RunningSum(total, seen)
+
+
+class _Output:
+    """Tiles in order. With no gradient to pass back, each is written to its place at once and its memory reused."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.shape, self.filled = x.shape, 0
+        self.parts: list[Tensor] = []
+
+    def add(self, tile: Tensor) -> None:
+        if tile.requires_grad or tile.shape == self.shape:
+            self.parts.append(tile.flatten(0, 1))
+            return
+        self.parts = self.parts or [tile.new_empty(self.shape).flatten(0, 1)]
+        start, self.filled = self.filled, self.filled + len(tile) * tile.shape[1]
+        self.parts[0][start : self.filled] = tile.flatten(0, 1)
+
+    def whole(self) -> Tensor:
+        return _joined(self.parts).view(self.shape)
+
+
+def _span(x: Tensor, layout: Layout, by_token: bool) -> int:
+    """A tile ends with a block, and where padding moves the blocks' ends there is only one."""
+    if by_token:
+        return TILE
+    return max(TILE // layout.block, 1) * layout.block if layout.block and layout.keep is None else x.shape[1]
+
+
+def _cut(size: int, axis: int, *tensors: Tensor | None) -> Iterator[tuple[Any, ...]]:
+    assert tensors[0] is not None
+    if (count := -(-tensors[0].shape[axis] // size)) == 1:
+        return iter([tensors])
+    return zip(*([None] * count if tensor is None else tensor.split(size, axis) for tensor in tensors), strict=True)
+
+
+def _joined(parts: Any) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _polynomial(z: Tensor, alpha: Tensor) -> Tensor:
+    u = wide(F.leaky_relu(z, SLOPE).clamp_(LOWEST, HIGHEST))
+    return _horner(u, alpha).mul_(u) if len(alpha) > 1 else u * alpha[0]
+
+
+def _horner(u: Tensor, coefficients: Tensor) -> Tensor:
+    """sum_p coefficients[p] u^p, from p = 0."""
+    *lower, value = coefficients
+    for coefficient in reversed(lower):
+        value = torch.addcmul(coefficient, value, u)
+    return value
+
+
+class _Polynomial(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, z: Tensor, alpha: Tensor) -> Tensor:
+        ctx.save_for_backward(z, alpha)
+        return _polynomial(z, alpha)
+
+    @staticmethod
+    def backward(ctx: Any, df: Tensor) -> tuple[Tensor, Tensor]:
+        z, alpha = ctx.saved_tensors
+        leaky = F.leaky_relu(z, SLOPE)
+        u, term, dalpha = wide(leaky.clamp(LOWEST, HIGHEST)), df, []
+        for _ in alpha:
+            term = term * u
+            dalpha.append(term.sum((0, 1)))
+        du = df * _horner(u, alpha * torch.arange(1, len(alpha) + 1)[:, None])
+        just_over = 1 + torch.finfo(z.dtype).eps  # `clamp` passes a gradient at its bounds, and `hardtanh` does not
+        dz = aten.hardtanh_backward(du.to(z.dtype), leaky, LOWEST * just_over, HIGHEST * just_over)
+        return aten.leaky_relu_backward(dz, z, SLOPE, False), torch.stack(dalpha)
+
+
+def _gated_output(g: Tensor, mean: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(F.hardsigmoid(g).mul_(mean), weight, bias)
+
+
+class _GatedOutput(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, g: Tensor, mean: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(g, mean, weight)
+        return _gated_output(g, mean, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        g, mean, weight = ctx.saved_tensors
+        dy = dy.contiguous()
+        s, dgated = F.hardsigmoid(g), wide(dy @ weight.to(dy.dtype))
+        dg = aten.hardsigmoid_backward((dgated * mean).to(g.dtype), g)
+        dweight = dy.flatten(0, 1).T @ (s * mean).to(dy.dtype).flatten(0, 1) if ctx.needs_input_grad[2] else None
+        return dg, (dgated * s).sum_to_size(mean.shape), dweight, dy.sum((0, 1)) if ctx.needs_input_grad[3] else None
