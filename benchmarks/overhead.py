@@ -65,11 +65,17 @@ def steps(task: str, scratch: Path) -> str:
 
 
 def cells(task: str, scratch: Path) -> str:
-    """From one cell's start to the next one's, with a single step of training and all of validation."""
+    """From one cell's start to the next one's, with a single step of training, and without its validation."""
     flags = {"tasks": task, "mixers": "attention", "preset": "smoke", "set": {"train.steps": 1}}
     runs = mixmatrix.run(**flags, seeds=SEEDS, jobs=1, store=scratch / "store").run_id
-    starts = [Store(scratch / "store").client.get_run(run).info.start_time / 1000 for run in runs]
-    return f"a further cell takes {statistics.median(b - a for a, b in itertools.pairwise(starts)):.2f} s"
+    client, spent = Store(scratch / "store").client, []
+    for run, following in itertools.pairwise(map(client.get_run, runs)):
+        validated = next(key for key in run.data.metrics if key.startswith("val/"))
+        began, ended = (
+            client.get_metric_history(run.info.run_id, key)[0].timestamp for key in ("train/loss", validated)
+        )
+        spent.append((following.info.start_time - run.info.start_time - (ended - began)) / 1000)
+    return f"a further cell's set-up and logging take {statistics.median(spent):.2f} s"
 
 
 if __name__ == "__main__":

@@ -28,6 +28,8 @@ PRELOAD = [
     "mixmatrix.matrix.preflight",
     "torch._dynamo",
     "matplotlib.backends.backend_agg",
+    "PIL.JpegImagePlugin",
+    "PIL.PngImagePlugin",
 ]
 _ENVIRONMENT = {
     "PYTHONSAFEPATH": "1",

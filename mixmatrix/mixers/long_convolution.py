@@ -6,6 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mixmatrix.mixers.tuned import tuned_for
+
+SLAB, SLAB_VALUES = 16, 2**18  # a CPU transforms as many channels at once as stay in its cache, and at least these
+
 
 def long_convolution(u: Tensor, back: Tensor, ahead: Tensor | None = None) -> Tensor:
     """y_t = sum_{j <= t} back[t - j] u_j + sum_{j >= t} ahead[j - t] u_j, for u [B, N, D] and filters [<= N, D].
@@ -15,6 +19,10 @@ def long_convolution(u: Tensor, back: Tensor, ahead: Tensor | None = None) -> Te
     N = u.shape[1]
     if not len(u):  # which the FFT libraries refuse
         return u
+    slab = max(SLAB_VALUES // (len(u) * N), SLAB) if tuned_for(u) else u.shape[2]
+    if slab < u.shape[2]:
+        parts = [part.split(slab, dim=-1) for part in (u, back, ahead) if part is not None]
+        return torch.cat([long_convolution(*own) for own in zip(*parts, strict=True)], dim=-1)
     size = 2 * N  # at N the convolution would wrap around, and read the future
     response = torch.fft.rfft(back.T, size)
     if ahead is not None:

@@ -10,6 +10,7 @@ from matplotlib.patches import Patch
 from torch import Tensor
 
 from mixmatrix.tasks.earth.data import VOID, Sample
+from mixmatrix.tasks.pictures import page
 
 WHITE, GREY, RED = (1.0, 1.0, 1.0), (0.85, 0.85, 0.85), (0.75, 0.1, 0.1)
 LEGEND_COLUMNS = 4
@@ -19,8 +20,8 @@ def draw_maps(areas: Sequence[Sample], predicted: Sequence[Tensor], classes: Seq
     palette = np.array([*_colours(len(classes)), WHITE])  # VOID is -1, the last
     band = 2 * areas[0].series.shape[1] // 3  # the near infrared, among PASTIS's ten
     aspect = np.clip(max(area.labels.shape[0] / area.labels.shape[1] for area in areas), 0.2, 1)
-    height = (2.4 * aspect + 0.1) * len(areas) + 0.25 * (len(classes) // LEGEND_COLUMNS) + 0.9
-    figure = Figure(figsize=(10, height), layout="constrained")
+    legend = 0.25 * (len(classes) // LEGEND_COLUMNS) + 0.5
+    figure = page(10, 2.45 * aspect * len(areas) + legend + 0.3, top=0.3, bottom=legend)
     grid = figure.subplots(len(areas), 4, squeeze=False, subplot_kw={"xticks": [], "yticks": []})
     for row, area, guess in zip(grid, areas, predicted, strict=True):
         truth, answer = area.labels.cpu().numpy(), guess.cpu().numpy()
@@ -33,7 +34,7 @@ def draw_maps(areas: Sequence[Sample], predicted: Sequence[Tensor], classes: Seq
         axes.set_title(title, fontsize=9)
     keys = [Patch(facecolor=colour, edgecolor="grey") for colour in palette]
     names = [name[:28].replace("$", r"\$") for name in (*classes, "void")]
-    figure.legend(keys, names, loc="outside lower center", ncols=LEGEND_COLUMNS, fontsize=9, frameon=False)
+    figure.legend(keys, names, loc="lower center", ncols=LEGEND_COLUMNS, fontsize=9, frameon=False)
     return figure
 
 

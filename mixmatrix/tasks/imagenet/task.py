@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch.nn.functional as F
-from matplotlib.figure import Figure
 from torch import Tensor
 from torchmetrics import MeanMetric, Metric, MetricCollection
 from torchmetrics.classification import MulticlassAccuracy
@@ -17,6 +16,7 @@ from mixmatrix.tasks.imagenet.data import ImageNetData
 from mixmatrix.tasks.imagenet.model import ViT
 from mixmatrix.tasks.imagenet.settings import ImageNetSettings
 from mixmatrix.tasks.normalise import as_picture
+from mixmatrix.tasks.pictures import page
 
 Batch = tuple[Tensor, Tensor]  # images [B, 3, H, W] and labels [B]
 
@@ -65,10 +65,11 @@ class ImageClassification(Task):
         images, labels = batch
         confidence, predicted = self.model(images).softmax(1).max(1)
         names = [name[:22] for name in self.facts["classes"]]
-        figure = Figure(figsize=(8, 2.3 * -(-len(images) // 4)), layout="constrained")
+        figure = page(8, 2.1 * -(-len(images) // 4) + 0.2, top=0.45, gap=0.3)
         for index, (guess, truth) in enumerate(zip(predicted.tolist(), labels.tolist(), strict=True)):
-            axes = figure.add_subplot(-(-len(images) // 4), 4, index + 1, xticks=[], yticks=[])
+            axes = figure.add_subplot(-(-len(images) // 4), 4, index + 1)
+            axes.set_axis_off()
             axes.imshow(as_picture(images[index]))
             title = f"truth: {names[truth]}\n{names[guess]} ({confidence[index]:.0%})"
-            axes.set_title(title, fontsize=9, color="black" if guess == truth else "tab:red", parse_math=False)
+            axes.set_title(title, y=1, fontsize=9, color="black" if guess == truth else "tab:red", parse_math=False)
         figure.savefig(folder / "predictions.png")

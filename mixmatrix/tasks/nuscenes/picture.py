@@ -4,13 +4,13 @@ from pathlib import Path
 
 import torch
 from matplotlib.collections import LineCollection
-from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from torch import Tensor
 
 from mixmatrix.tasks.nuscenes.batch import NO_BOX, Batch, Detections
 from mixmatrix.tasks.nuscenes.classes import CLASSES
 from mixmatrix.tasks.nuscenes.overlap import corners
+from mixmatrix.tasks.pictures import page
 
 THRESHOLD, MOST_SAMPLES = 0.3, 4
 
@@ -19,7 +19,7 @@ def draw_from_above(batch: Batch, found: Detections, extent: float, path: Path) 
     count = min(len(batch.boxes), MOST_SAMPLES)
     columns = min(count, 2)
     rows = -(-count // columns)
-    figure = Figure(figsize=(12, 1 + 12 * rows / columns), layout="constrained")
+    figure = page(12, 1.7 + 11.4 * rows / columns, top=0.6, bottom=1.1, side=0.5, gap=0.1)
     figure.suptitle(f"Dashed: the truth. Solid: detections that score {THRESHOLD} or more. A tick marks the front.")
     shown = set()
     for sample in range(count):
@@ -36,7 +36,7 @@ def draw_from_above(batch: Batch, found: Detections, extent: float, path: Path) 
             axes.add_collection(LineCollection(_outlines(boxes), colors=colours, linestyles=style, linewidths=width))
             shown |= set(labels.tolist())
     keys = [Line2D([], [], color=f"C{label}", label=CLASSES[label]) for label in sorted(shown)]
-    figure.legend(handles=keys, loc="outside lower center", ncols=5, frameon=False)
+    figure.legend(handles=keys, loc="lower center", ncols=5, frameon=False)
     figure.savefig(path)
 
 

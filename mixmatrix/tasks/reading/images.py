@@ -37,7 +37,7 @@ def decode(data: bytes, mode: str = "RGB", upright: bool = True) -> Image.Image:
 
 def _as_shown(image: Image.Image, mode: str, upright: bool = True) -> Image.Image:
     image.load()
-    if upright:
+    if upright and (image.format != "PNG" or image.info):  # a PNG without notes has no orientation to look for
         ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I;16"):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
