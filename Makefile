@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs install
+.PHONY: demo test faults cluster lint docs install
 
 demo: install
 	$(BIN)/mixmatrix run
 
 test: install
 	$(BIN)/pytest -n 2 --dist loadfile
+
+faults: install
+	MIXMATRIX_KILLS=20 MIXMATRIX_OUTAGE=60 $(BIN)/pytest -s tests/survival/test_kills.py tests/survival/test_outages.py
+
+cluster: install
+	$(BIN)/pip install psycopg2-binary
+	unshare --net --pid --fork --kill-child --mount-proc $(BIN)/pytest -s tests/survival/on_slurm.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -20,7 +20,8 @@ from mixmatrix.matrix.plan import plan
 from mixmatrix.matrix.processes import Work, run_in_processes, start_server
 from mixmatrix.matrix.spec import read_matrix
 from mixmatrix.matrix.store import Store
-from mixmatrix.matrix.training import train
+from mixmatrix.matrix.work.attempt import Attempt
+from mixmatrix.matrix.work.folder import CellFolder
 from mixmatrix.registry.builtin import CORE_TASKS
 
 STEPS, ROUNDS, SEEDS = 160, 5, 6
@@ -42,6 +43,12 @@ def bare_loop(cell: Cell, emit: Emit) -> Outcome:
     return Outcome("finished")
 
 
+def our_loop(cell: Cell, scratch: Path, emit: Emit) -> Outcome:
+    (folder := CellFolder(scratch / "cell")).remove()
+    folder.prepare()
+    return Attempt(cell, folder, 1, "timed", live=True)(emit)
+
+
 @dataclass
 class Stopwatch:
     seen: dict[int, float] = field(default_factory=dict)
@@ -59,7 +66,7 @@ def step_ms(work: Work) -> float:
 def steps(task: str, scratch: Path) -> str:
     flags = {"tasks": task, "mixers": "attention", "set": {"train.steps": STEPS, "train.validations": 1}}
     [cell], log = plan(read_matrix(None, flags), scratch, in_processes=True), scratch / "log.txt"
-    ours, bare = functools.partial(train, cell, False, 1, scratch), functools.partial(bare_loop, cell)
+    ours, bare = functools.partial(our_loop, cell, scratch), functools.partial(bare_loop, cell)
     pairs = [(step_ms(Work(ours, log)), step_ms(Work(bare, log))) for _ in range(ROUNDS)]
     return f"a step takes {statistics.median(a / b for a, b in pairs):.2f} of a bare loop's {min(pairs)[1]:.1f} ms"
 

@@ -19,11 +19,11 @@ class PlainPoM(PoM):
             return super().forward(x, layout)
 
 
-@register_mixer("matmuls", reads_ahead=False)
+@register_mixer("matmuls")
 class Matmuls(nn.Module):
     """Forward only. In tiles, every result goes to memory that is already there."""
 
-    def __init__(self, dim: int, route: Literal["blas", "onednn"] = "blas", tile: int | None = None) -> None:
+    def __init__(self, dim: int, causal: bool, route: Literal["blas", "onednn"], tile: int | None) -> None:
         super().__init__()
         self.route, self.tile = route, tile
         self.feature, self.select = (nn.Parameter(torch.randn(2 * dim, dim)) for _ in range(2))

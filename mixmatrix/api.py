@@ -4,9 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from mixmatrix.matrix.records import Record
-from mixmatrix.matrix.runner import Runner, prepared
-from mixmatrix.matrix.spec import read_matrix
+from mixmatrix.matrix.runner import prepared
 from mixmatrix.report.publishing import publish
 
 if TYPE_CHECKING:
@@ -34,6 +32,10 @@ def run(
     tune: bool | Mapping[str, Any] | None = None,
     margin: str | float | Mapping[str, str | float] | None = None,
     baseline: str | None = None,
+    reuse: bool | None = None,
+    timeout: str | None = None,
+    executor: str | None = None,
+    slurm: Mapping[str, Any] | None = None,
 ) -> "pandas.DataFrame":
     """Run a matrix as `mixmatrix run` does, and return a row for each cell.
 
@@ -56,16 +58,15 @@ def run(
         "tune": tune,
         "margin": margin,
         "baseline": baseline,
+        "reuse": reuse,
+        "timeout": timeout,
+        "executor": executor,
+        "slurm": slurm,
     }
-    with prepared(read_matrix(matrix, flags), debug) as runner:
-        records = run_and_publish(runner)
+    with prepared(matrix, flags, debug) as runner:
+        records = runner.run()
+    publish(runner.store, runner.matrix.experiment, runner.matrix.baseline)
 
     import pandas
 
     return pandas.DataFrame([record.as_dict() for record in records])
-
-
-def run_and_publish(runner: Runner) -> list[Record]:
-    records = runner.run()
-    publish(runner.store, runner.matrix.experiment, runner.matrix.baseline)
-    return records

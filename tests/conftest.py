@@ -15,6 +15,7 @@ torch.set_num_threads(1)
 def private_environment(tmp_path_factory):
     """Keep the tests away from the user's cache and tracking server."""
     os.environ["MIXMATRIX_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["MIXMATRIX_WORK"] = str(tmp_path_factory.mktemp("work"))
     os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 

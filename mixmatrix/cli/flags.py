@@ -11,15 +11,14 @@ from mixmatrix.matrix.spec import Matrix, parse_value, read_matrix
 LONGEST = 2**26  # tokens
 
 
-def matrix_from(
-    file: Path | None,
+def flags_from(
     mixers: list[str] | None,
     tasks: list[str] | None,
     plugins: list[str] | None,
     data: list[str] | None,
     settings: list[str] | None,
     plain: Mapping[str, Any],
-) -> Matrix:
+) -> dict[str, Any]:
     flags = {
         "mixers": mixers and ",".join(mixers),
         "tasks": tasks and ",".join(tasks),
@@ -27,7 +26,16 @@ def matrix_from(
         "data": _assignments("--data", data, "text=corpus.txt"),
         "set": settings_from(settings, "train.steps=200"),
     }
-    return read_matrix(file, {**flags, **plain})
+    return {**flags, **plain}
+
+
+def matrix_from(file: Path | None, *flags: Any) -> Matrix:
+    return read_matrix(file, flags_from(*flags))
+
+
+def slurm_from(options: list[str] | None) -> dict[str, Any]:
+    """A bare name is a switch, such as `exclusive`."""
+    return {name.strip(): value.strip() or True for name, _, value in (each.partition("=") for each in options or ())}
 
 
 def terms_from(

@@ -11,6 +11,7 @@ import typer
 
 from mixmatrix import __version__
 from mixmatrix.errors import UsageError
+from mixmatrix.matrix.patience import without_credentials
 
 app = typer.Typer(
     help="Compare replacements for attention across domains, on equal terms.",
@@ -89,22 +90,31 @@ def run(
         list[str] | None, _option("[TASK=]MARGIN", "Test if mixers match the baseline within this: 0.02, or 2%.")
     ] = None,
     baseline: Baseline = None,
-    jobs: Annotated[int | None, _option("N", "Cells at once. By default one a core for small cells, else 1.")] = None,
+    jobs: Annotated[
+        int | None, _option("N", "The most cells at once. By default as many as the cores or GPUs take.")
+    ] = None,
     name: Annotated[str | None, _option("NAME", "The MLflow experiment. By default the preset's name.")] = None,
     store: StorePlace = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and list the cells, and train nothing.")] = False,
+    no_reuse: Annotated[
+        bool, typer.Option("--no-reuse", help="Train cells that other matrices have finished.")
+    ] = False,
+    timeout: Annotated[str | None, _option("TIME", "Fail a cell that runs for longer, as in 30min or 12h.")] = None,
+    executor: Annotated[str | None, _option("local|slurm", "Where the cells train. By default local.")] = None,
+    slurm: Annotated[list[str] | None, _option("OPTION=VALUE", "Of sbatch, as in partition=gpu. Repeatable.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check, list and time the cells; train nothing.")] = False,
     debug: Annotated[bool, typer.Option("--debug", help="Run in this process, so that a debugger works.")] = False,
 ) -> None:
     """Train every mixer on every task, and print the comparison."""
-    from mixmatrix.cli.flags import matrix_from, terms_from
+    from mixmatrix.cli.flags import flags_from, slurm_from, terms_from
 
     plain = {"preset": preset, "seeds": seeds, "jobs": jobs, "name": name, "store": store}
     terms = terms_from(sweep, tune, tune_rates, tune_share, margin) | {"match": match, "baseline": baseline}
-    asked = matrix_from(matrix, mixers, tasks, plugins, data, settings, plain | terms)
+    where = {"timeout": timeout, "executor": executor, "slurm": slurm_from(slurm), "reuse": False if no_reuse else None}
+    flags = flags_from(mixers, tasks, plugins, data, settings, plain | terms | where)
 
     from mixmatrix.cli.run import run_command
 
-    raise typer.Exit(run_command(asked, dry_run, debug))
+    raise typer.Exit(run_command(matrix, flags, dry_run, debug))
 
 
 @app.command()
@@ -254,5 +264,5 @@ def main() -> None:
     try:
         app(prog_name="mixmatrix")
     except UsageError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {without_credentials(str(error))}", file=sys.stderr)
         sys.exit(2)

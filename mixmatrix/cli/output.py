@@ -10,7 +10,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from mixmatrix.matrix.store import Store, without_credentials
+from mixmatrix.matrix.patience import without_credentials
+from mixmatrix.matrix.store import Store
 
 
 def console(file: IO[str] | None = None) -> Console:

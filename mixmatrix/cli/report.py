@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mixmatrix.cli.output import console
 from mixmatrix.errors import UsageError, unknown
+from mixmatrix.matrix.liveness import close_dead_runs
 from mixmatrix.matrix.records import Record
 from mixmatrix.matrix.store import Store, without_collection
 from mixmatrix.report import formats
@@ -29,6 +30,7 @@ def report_command(
     experiments = []
     for store in map(Store, locations):
         experiments.append(experiment := store.experiment(name))
+        close_dead_runs(store)
         if not (own := current_records(store, experiment)):
             raise UsageError(f"the matrix {experiment.name!r} in {store} has no current runs; run it again")
         records += own

@@ -1,25 +1,27 @@
 """`mixmatrix run`."""
 
-from mixmatrix.api import run_and_publish
-from mixmatrix.cli.output import command_name, console, table, ui_command
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mixmatrix.cli.output import command_name, console, ui_command
 from mixmatrix.matrix.progress import say
-from mixmatrix.matrix.runner import Runner, prepared
-from mixmatrix.matrix.spec import Matrix
-from mixmatrix.matrix.sweeps import worded
-from mixmatrix.report.comparison import compare
-from mixmatrix.report.table import print_table
-from mixmatrix.report.views import current_records
+from mixmatrix.matrix.runner import prepared
 
 
-def run_command(matrix: Matrix, dry_run: bool, debug: bool) -> int:
+def run_command(file: Path | None, flags: Mapping[str, Any], dry_run: bool, debug: bool) -> int:
     """Returns the exit status."""
-    with prepared(matrix, debug) as runner:
+    with prepared(file, flags, debug, estimates=dry_run) as runner:
+        from mixmatrix.cli.dry_run import list_cells
+        from mixmatrix.report.comparison import compare
+        from mixmatrix.report.publishing import publish
+        from mixmatrix.report.table import print_table
+
         if dry_run:
-            _list_cells(runner)
-            return int(any(fit.outcome.status == "failed" for fit in runner.fits.values()))
-        records = run_and_publish(runner)
+            return list_cells(runner)
+        records, matrix = runner.run(), runner.matrix
     # With every seed that the store has of these pairs, so that asking for fewer cannot hide one.
-    current = current_records(runner.store, runner.store.experiment(matrix.experiment))
+    current = publish(runner.store, matrix.experiment, matrix.baseline)
     order = {pair: index for index, pair in enumerate(dict.fromkeys(cell.pair for cell in runner.cells))}
     shown = sorted(
         (r for r in current if (r.column, r.label) in order), key=lambda r: (order[r.column, r.label], r.seed)
@@ -29,23 +31,3 @@ def run_command(matrix: Matrix, dry_run: bool, debug: bool) -> int:
         say(f"\nThis matrix holds {others} more runs. `{command_name()} report` judges all of them together.")
     say(f"\nCompare the runs in MLflow: {ui_command(runner.store)}")
     return int(any(record.status in ("failed", "diverged") for record in records))
-
-
-def _list_cells(runner: Runner) -> None:
-    cells = table("cell", "data", "parameters", "state")
-    for cell in runner.cells:
-        if record := runner.finished.get(cell):
-            parameters, state = float(record.parameters or 0), f"{record.status} earlier"
-        else:
-            fit = runner.fits[cell.pair].outcome
-            parameters = fit.metrics.get("cost/parameters", 0)
-            state = (
-                "; ".join(["to train", *filter(None, [worded(fit.changes)]), *fit.marks])
-                if fit.status == "finished"
-                else f"{fit.status}: {fit.reason}"
-            )
-        dataset = cell.setup.dataset + (" (sample data)" if cell.setup.sample else "")
-        cells.add_row(cell.title, dataset, f"{parameters:,.0f}" if parameters else "", state)
-    console().print(cells)
-    if trials := [trial for grid in runner.trials(runner.pending).values() for trial in grid]:
-        console().print(f"Before these, up to {len(trials)} trials choose the learning rates.")

@@ -13,8 +13,10 @@ from typing import Any
 
 from mixmatrix.bench.recording import links
 from mixmatrix.errors import UsageError
+from mixmatrix.matrix.liveness import close_dead_runs
+from mixmatrix.matrix.patience import without_credentials
 from mixmatrix.matrix.progress import say
-from mixmatrix.matrix.store import HOST, LAST_BENCH, USUAL_PORT, Store, without_credentials
+from mixmatrix.matrix.store import HOST, LAST_BENCH, USUAL_PORT, Store
 from mixmatrix.report.views import VIEWS, current_records, link, publish_views, report_page
 
 
@@ -25,6 +27,7 @@ def serve(location: str | None, name: str | None, port: int | None) -> int:
     experiment = None
     if bench is None or any(name in (None, found.name) for found in store.experiments()):
         experiment = store.experiment(name)
+        close_dead_runs(store)
         publish_views(store, experiment, current_records(store, experiment))
     if store.uri.startswith(("http://", "https://")):  # a tracking server is its own UI
         _print_links(str(store), experiment, bench)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from mixmatrix.errors import UsageError, one_line
 from mixmatrix.matrix.cells import Cell
 from mixmatrix.matrix.setups import task_class
+from mixmatrix.matrix.work.folder import save_whole
 from mixmatrix.mixers.base import Mixer
 from mixmatrix.mixers.site import Site
 from mixmatrix.registry.bridges import PlainModule, unbridged
@@ -47,7 +48,7 @@ def save_checkpoint(cell: Cell, task: Task, path: Path) -> None:
         "weights": {name: value for name, value in _weights(task).items() if not name.startswith(inside_slots)},
         "mixers": mixers,
     }
-    torch.save(checkpoint, path)
+    save_whole(path, checkpoint)
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:

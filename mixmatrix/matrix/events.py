@@ -12,8 +12,8 @@ class Event:
 
 
 @dataclass(frozen=True)
-class Started(Event):
-    pass
+class Notice(Event):
+    text: str
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class Outcome(Event):
     implementation: str = ""
     hardware: str = ""
     bad_usage: bool = False
+    stopped: bool = False  # it was asked to, and can go on
 
 
+STOPPED = Outcome("failed", "it was stopped by a signal", stopped=True)
 Emit = Callable[[Event], None]

@@ -1,15 +1,17 @@
-"""Which earlier runs of an experiment still stand once a new matrix runs in it.
+"""Which earlier runs still stand once a new matrix runs in their experiment, and which can serve it.
 
 Runs that differ in data, settings or a mixer's code must never meet in one table. So the older ones stop being
 current. They stay in the store, and become current again when their matrix is run again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from mixmatrix.matrix.cells import Cell
+from mixmatrix.matrix.cells import Cell, Contender, Setup
 from mixmatrix.matrix.records import Record
+from mixmatrix.matrix.validation import flattened
 
 ENDED = ("finished", "diverged")  # a divergence is a result: trying again until it went away would keep only the luck
+MOST_NAMED = 3  # settings
 
 
 def finished_runs(cells: Sequence[Cell], earlier: Sequence[Record]) -> dict[Cell, Record]:
@@ -17,32 +19,61 @@ def finished_runs(cells: Sequence[Cell], earlier: Sequence[Record]) -> dict[Cell
     return {cell: finished[key] for cell in cells if (key := (*cell.pair, cell.identity)) in finished}
 
 
+def reusable_runs(cells: Sequence[Cell], anywhere: Sequence[Record]) -> dict[Cell, Record]:
+    """Under any label, and with the extra scores that the cell asks for."""
+    done = {(r.identity, r.params.get("data.zero_shot", "None")): r for r in anywhere if r.status == "finished"}
+    keys = {cell: (cell.identity, str(cell.setup.settings["data"].get("zero_shot"))) for cell in cells}
+    return {cell: done[key] for cell, key in keys.items() if key in done}
+
+
 def standing_runs(cells: Sequence[Cell], earlier: Sequence[Record]) -> set[str]:
-    """The ids of the earlier runs that can be compared with these cells, one for each column, label, seed and fold."""
+    """The ids of the runs that can be compared with these cells, one for each column, label, seed and fold."""
     setups = {record.column: record.setup for record in earlier if record.current}
     setups |= {cell.setup.column: cell.setup.identity for cell in cells}
     contenders = {record.label: record.contender for record in earlier if record.current}
     contenders |= {cell.contender.label: cell.contender.identity for cell in cells}
 
     standing = {}
-    for record in sorted(earlier, key=lambda record: record.status in ENDED):  # the latest that ended wins
-        place = (record.column, record.label, record.seed, record.fold)
-        comparable = (setups.get(record.column), contenders.get(record.label)) == (record.setup, record.contender)
-        if comparable:
-            standing[place] = record.run_id
-    for cell in cells:
-        standing.pop((cell.setup.column, cell.contender.label, cell.seed, cell.setup.fold), None)
-    return {*standing.values(), *(record.run_id for record in finished_runs(cells, earlier).values())}
+    for record in sorted(earlier, key=lambda record: (record.status in ENDED, record.status == "running")):
+        if (setups.get(record.column), contenders.get(record.label)) == (record.setup, record.contender):
+            standing[record.column, record.label, record.seed, record.fold] = record.run_id  # the latest wins
+    return set(standing.values())
 
 
 def why_superseded(cells: Sequence[Cell], superseded: Sequence[Record]) -> list[str]:
     """A line for each task or mixer whose finished runs no longer stand."""
-    setups = {cell.setup.column: cell.setup.identity for cell in cells}
-    reasons = (
-        f"the data, settings or budget of {record.column} changed"
-        if setups.get(record.column, record.setup) != record.setup
-        else f"the code or options of {record.label} changed"
-        for record in superseded
-        if record.status == "finished"
-    )
-    return list(dict.fromkeys(reasons))
+    setups = {cell.setup.column: cell.setup for cell in cells}
+    contenders = {cell.contender.label: cell.contender for cell in cells}
+    reasons = {}
+    for record in superseded:
+        setup, contender = setups.get(record.column), contenders.get(record.label)
+        if record.status == "finished" and setup and setup.identity != record.setup:
+            reasons[record.column, ""] = f"{record.column}: {', '.join(_setup_changes(record, setup))}"
+        elif record.status == "finished" and contender and contender.identity != record.contender:
+            reasons["", record.label] = f"{record.label}: {_contender_change(record, contender)}"
+    return list(reasons.values())
+
+
+def _setup_changes(record: Record, setup: Setup) -> list[str]:
+    changes = list(_changed_settings(record, setup))
+    changes[MOST_NAMED:] = [f"and {len(changes) - MOST_NAMED} more settings"] if len(changes) > MOST_NAMED else []
+    if record.tags.get("data_fingerprint") != setup.fingerprint:
+        changes.insert(0, "its data changed")
+    if record.tags.get("version.task") != setup.task.version:
+        changes.insert(0, "its code changed")
+    return changes or ["its matching or tuning changed"]
+
+
+def _changed_settings(record: Record, setup: Setup) -> Iterator[str]:
+    from mixmatrix.matrix.setups import is_decisive
+
+    for key, value in flattened(setup.settings).items():
+        if is_decisive(key) and key not in record.changes and (old := record.params.get(key, str(value))) != str(value):
+            yield f"{key} changed from {old:.40} to {value!s:.40}"
+
+
+def _contender_change(record: Record, contender: Contender) -> str:
+    if record.description != contender.description:
+        return f"it changed from {record.description} to {contender.description}"
+    stored = "unversioned" not in record.tags["version.mixer"] and any(c.mixer.folder for c in contender.pattern)
+    return "its code changed" + f" (--plugin run:{record.run_id} has the old code)" * stored

@@ -2,8 +2,8 @@
 
 import math
 import statistics
+import time
 from collections import defaultdict
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from mixmatrix.matrix.devices import clock
+from mixmatrix.matrix.distributed import Ranks
+from mixmatrix.matrix.divergence import first_bad_gradient, first_bad_output
 from mixmatrix.matrix.events import Emit, Measured
 from mixmatrix.registry.seeding import reseed
 from mixmatrix.tasks.base import Task
@@ -19,15 +21,17 @@ FEWEST_POINTS, WIDEST_GAP = 40, 100  # of a training curve: in all, and in steps
 
 
 class Diverged(Exception):
-    """The loss or a score is no longer finite."""
+    """The loss, a gradient or a score is no longer finite."""
 
 
 class Monitor(Callback):
-    def __init__(self, seed: int, steps: int, passes: int, emit: Emit) -> None:
-        self.seed, self.steps, self.passes, self.emit = seed, steps, passes, emit
+    def __init__(self, seed: int, steps: int, ranks: Ranks, emit: Emit) -> None:
+        self.seed, self.steps, self.ranks, self.emit = seed, steps, ranks, emit
+        self.passes = ranks.train.passes // ranks.count  # of this process, in a step
         self.interval = min(max(steps // FEWEST_POINTS, 1), WIDEST_GAP)
         self.recent: dict[str, list[Tensor]] = defaultdict(list)
         self.seconds: dict[int, float] = defaultdict(float)  # by step, for those that are logged
+        self.started = time.perf_counter()
         self.step = 0
         self.validated_at = -1
         self.scores: dict[str, dict[str, float]] = {}
@@ -36,28 +40,55 @@ class Monitor(Callback):
     def step_time_ms(self) -> float:
         return 1000 * statistics.median(self.seconds.values())
 
+    @property
+    def elapsed(self) -> float:
+        """Seconds, with those of earlier attempts up to their checkpoints."""
+        return time.perf_counter() - self.started
+
+    def state_dict(self) -> dict[str, Any]:
+        recent = {name: torch.stack(values).tolist() for name, values in self.recent.items()}
+        return {"recent": recent, "seconds": dict(self.seconds), "elapsed": self.elapsed}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.recent.update({name: list(torch.tensor(values)) for name, values in state["recent"].items()})
+        self.seconds.update(state["seconds"])
+        self.started -= state["elapsed"]
+
+    def on_train_start(self, trainer: Trainer, task: LightningModule) -> None:
+        for values in self.recent.values():
+            values[:] = [value.to(task.device) for value in values]
+
     def on_train_batch_start(self, trainer: Trainer, task: LightningModule, batch: Any, batch_idx: int) -> None:
-        reseed(self.seed, "pass", batch_idx, device=task.device)
+        self.batch, self.pass_number = batch, batch_idx * self.ranks.count + self.ranks.rank
+        reseed(self.seed, "pass", self.pass_number, device=task.device)
         self.step = batch_idx // self.passes + 1
         if self._is_logged:
             self.lr = trainer.optimizers[0].param_groups[0]["lr"]
             self.seconds[self.step] -= clock(task.device)
 
+    def on_before_backward(self, trainer: Trainer, task: LightningModule, loss: Tensor) -> None:
+        """At every step, since after one more update all the weights would be NaN and the cause would be lost."""
+        if not loss.isfinite():
+            where = first_bad_output(task, lambda: self._repeat_pass(trainer, task))
+            raise Diverged(f"the training loss was {float(loss.detach())} {self._when}; {where}")
+
+    def explain(self, trainer: Trainer, task: LightningModule, weights: list[str]) -> str:
+        where = first_bad_gradient(task, lambda: self._repeat_pass(trainer, task), weights)
+        return f"a gradient was not finite {self._when}; {where}"
+
     def on_train_batch_end(
         self, trainer: Trainer, task: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         for name, value in outputs.items():
-            self.recent[name].append(value)
+            if name != "loss":
+                self.recent[name].append(value.float())
         if not self._is_logged:
             return
         self.seconds[self.step] += clock(task.device)
         if (batch_idx + 1) % self.passes == 0:
-            # Only now is the device waited for. A NaN at any step since the last point shows in the mean.
-            means = {name: float(torch.stack(values).float().mean()) for name, values in self.recent.items()}
+            means = self.ranks.mean([float(torch.stack(values).mean()) for values in self.recent.values()])
+            self._report(trainer, dict(zip(self.recent, means, strict=True)) | {"train/lr": self.lr})
             self.recent.clear()
-            total = means.pop("loss")
-            self._report(trainer, means | {"train/lr": self.lr})
-            self._require_finite({"the training loss": total})
 
     def on_validation_end(self, trainer: Trainer, task: LightningModule) -> None:
         self._score(trainer, task, "val")
@@ -70,6 +101,16 @@ class Monitor(Callback):
     def _is_logged(self) -> bool:
         return self.step % self.interval == 0 or self.step == self.steps
 
+    @property
+    def _when(self) -> str:
+        return f"by step {self.step} of {self.steps}"
+
+    def _repeat_pass(self, trainer: Trainer, task: LightningModule) -> None:
+        assert isinstance(task, Task)
+        reseed(self.seed, "pass", self.pass_number, device=task.device)
+        with trainer.precision_plugin.forward_context():
+            task.loss(self.batch)
+
     def _score(self, trainer: Trainer, task: LightningModule, split: str) -> None:
         assert isinstance(task, Task)
         self.scores[split] = task.scores()
@@ -77,13 +118,16 @@ class Monitor(Callback):
             raise KeyError(f"the task's metric is {task.metric!r}, and its scores are {', '.join(self.scores[split])}")
         named = {f"{split}/{name}": value for name, value in self.scores[split].items()}
         self._report(trainer, named)
-        self._require_finite(named)
+
+        def evaluate() -> None:
+            for batch in getattr(trainer, f"{split}_dataloaders"):
+                with trainer.precision_plugin.forward_context():
+                    task.eval().evaluate(task.transfer_batch_to_device(batch, task.device, 0))
+
+        for name, value in named.items():
+            if not math.isfinite(value):
+                raise Diverged(f"{name} was {value} {self._when}; {first_bad_output(task, evaluate)}")
 
     def _report(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         self_logged = {name: float(value) for name, value in trainer.callback_metrics.items()}
         self.emit(Measured(self.step, self.steps, self_logged | metrics))
-
-    def _require_finite(self, values: Mapping[str, float]) -> None:
-        for name, value in values.items():
-            if not math.isfinite(value):
-                raise Diverged(f"{name} was {value} by step {self.step} of {self.steps}")

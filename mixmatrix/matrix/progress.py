@@ -1,20 +1,23 @@
 """Progress, on stderr: live bars in a terminal, and plain lines in a log."""
 
+import contextlib
 from typing import TYPE_CHECKING, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
-from mixmatrix.matrix.events import Measured, Outcome
+from mixmatrix.matrix.events import Measured
 
 if TYPE_CHECKING:
     from mixmatrix.matrix.cells import Cell
+    from mixmatrix.matrix.records import Record
 
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def say(message: str) -> None:
-    _console.print(message)
+    with contextlib.suppress(OSError):  # a log on a full disk must not end the matrix
+        _console.print(message)
 
 
 class Board:
@@ -53,12 +56,13 @@ class Board:
         if score is not None and event.step < event.steps and not self.bars.live.is_started:
             say(f"  {cell.title}: step {event.step} of {event.steps}, {key} {score:.4f}")
 
-    def end(self, cell: "Cell", outcome: Outcome) -> None:
+    def end(self, cell: "Cell", record: "Record", remark: str) -> None:
         if cell in self.running:
             self.bars.remove_task(self.running.pop(cell))
         self.bars.advance(self.overall)
         self.ended += 1
-        result = f"{outcome.status}: {outcome.reason}"
-        if outcome.status == "finished":
-            result = f"{cell.setup.metric} {outcome.metrics['score']:.4f} in {outcome.metrics['cost/seconds']:.0f} s"
+        result = f"{record.status}: {record.reason}"
+        if record.status == "finished":
+            took = remark or f"in {record.metrics['cost/seconds']:.0f} s"
+            result = f"{cell.setup.metric} {record.score:.4f} {took}"
         say(f"[{self.ended}/{self.cells}] {cell.title}: {result}")

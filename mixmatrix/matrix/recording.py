@@ -13,13 +13,15 @@ from typing import Any
 
 from mixmatrix import __version__
 from mixmatrix.matrix.cells import Cell
-from mixmatrix.matrix.events import Outcome
-from mixmatrix.matrix.records import FORMAT, TAG, TRIAL, Record
+from mixmatrix.matrix.events import Measured, Outcome
+from mixmatrix.matrix.liveness import BEAT_EVERY, HEARTBEAT, WORK, is_running, work_tag
+from mixmatrix.matrix.records import CURRENT, FORMAT, MLFLOW_STATUS, RESUMABLE, TAG, TRIAL, Record
 from mixmatrix.matrix.store import Store
 from mixmatrix.matrix.tuning import Search
 from mixmatrix.matrix.validation import flattened
 
-_MLFLOW_STATUS = {"finished": "FINISHED", "failed": "FAILED", "diverged": "FAILED", "unsupported": "KILLED"}
+_NOTE = "mlflow.note.content"
+_OF_ITS_PLACE = ("status", "current", "family", "departures")  # tags that a copy does not take from its source
 _LIBRARIES = ("torch", "torchvision", "pytorch-lightning", "torchmetrics", "mlflow", "timm", "transformers", "numpy")
 _LONGEST_TEXT = 1000
 
@@ -32,24 +34,66 @@ def log_metrics(client: Any, run_id: str, metrics: Mapping[str, float], step: in
 
 
 class Run:
-    """The MLflow run of a cell that is under way."""
+    """The MLflow run of a cell that is under way. Whatever is written to it can be written again."""
 
-    def __init__(self, store: Store, experiment_id: str, cell: Cell, fit: Outcome, search: Search | None) -> None:
+    def __init__(self, store: Store, experiment_id: str, cell: Cell, alike: Sequence[Any]) -> None:
+        """`alike` are the store's runs with the cell's identity. One that was cut off is taken up again."""
+        self.store, self.client, self.experiment_id, self.cell = store, store.client, experiment_id, cell
+        self.earlier = [
+            run for run in alike if (run.info.experiment_id, run.info.run_name) == (experiment_id, cell.name)
+        ]
+        cut_off = [run for run in self.earlier if is_running(run) or run.data.tags.get(RESUMABLE) == "true"]
+        self.continued = cut_off[-1] if cut_off else None
+
+    def open(self, fit: Outcome, search: Search | None, source: Record | None) -> None:
+        """With a `source`, it is to be a copy of that run."""
         from mlflow.entities import Param
 
-        self.client, self.cell, self.notes = store.client, cell, fit.notes
-        self.id = self.client.create_run(experiment_id, tags=_tags(cell, fit, search), run_name=cell.name).info.run_id
-        params = [Param(key, str(value)[:_LONGEST_TEXT]) for key, value in _params(cell).items()]
-        self.client.log_batch(self.id, params=params)
+        tags, params = _tags(self.cell, fit, search), _params(self.cell)
+        if source is not None:
+            tags = {key: value for key, value in tags.items() if key.removeprefix(TAG) in _OF_ITS_PLACE} | _inherited(
+                source
+            )
+            params = {key: value for key, value in source.params.items() if key != "variant"} | {
+                key: value for key, value in params.items() if key in ("label", "variant", "preset")
+            }
+        tags |= {WORK: work_tag(self.store), HEARTBEAT: str(time.time())}
+        self.notes, self.beaten_at = fit.notes, time.monotonic()
+        if self.continued is None:
+            self.id = self.client.create_run(self.experiment_id, tags=tags, run_name=self.cell.name).info.run_id
+        else:
+            self.id = self.continued.info.run_id
+            self.client.update_run(self.id, "RUNNING")
+            self._tag(tags | {f"{TAG}reason": "", RESUMABLE: "false", _NOTE: ""})
+            # A param cannot be changed, and the threads or the devices may have been.
+            params = {key: value for key, value in params.items() if key not in self.continued.data.params}
+        self.client.log_batch(self.id, params=[Param(key, str(value)[:_LONGEST_TEXT]) for key, value in params.items()])
+        self.log(fit.metrics)
+        for run in self.earlier:
+            if run.info.run_id != self.id:
+                self.client.set_tag(run.info.run_id, CURRENT, "false")
 
-    def log(self, metrics: Mapping[str, float], step: int = 0) -> None:
+    def log(self, metrics: Mapping[str, float]) -> None:
         """Values with no curve go to step 0, where the UI draws them as bars and not as lone dots."""
-        log_metrics(self.client, self.id, metrics, step)
+        logged = {} if self.continued is None else self.continued.data.metrics
+        log_metrics(self.client, self.id, {name: value for name, value in metrics.items() if logged.get(name) != value})
+
+    def log_curves(self, points: Sequence[tuple[Measured, int]]) -> None:
+        """With the times at which they were measured, by which MLflow knows those that it already has."""
+        from mlflow.entities import Metric
+
+        metrics = [
+            Metric(metric_name(name), v, at, point.step) for point, at in points for name, v in point.metrics.items()
+        ]
+        if metrics:
+            self.client.log_batch(self.id, metrics=metrics)
+        if time.monotonic() - self.beaten_at > BEAT_EVERY:
+            self.client.set_tag(self.id, HEARTBEAT, time.time())
+            self.beaten_at = time.monotonic()
 
     def close(self, outcome: Outcome, folder: Path) -> Record:
-        """The status is written last, so a run that says finished is whole."""
         setup = self.cell.setup
-        _write_provenance(self.cell, folder)
+        self.store.patiently(lambda: _write_provenance(self.cell, folder))
         self.client.log_artifacts(self.id, str(folder))
         if (score := outcome.metrics.get("score")) is not None and self.cell.is_trial:
             self.log({"trial/score": score, "cost/seconds": outcome.metrics["cost/seconds"]})
@@ -58,17 +102,30 @@ class Run:
         reason, notes = outcome.reason[:_LONGEST_TEXT], [*setup.notes, *self.notes, *outcome.notes]
         about = [reason, f"{setup.dataset}: {TRIAL}." if setup.sample else "", *notes]
         tags = {
-            "mlflow.note.content": "\n".join(f"    {line[:_LONGEST_TEXT]}" for line in about[:7] if line),  # as code
+            _NOTE: "\n".join(f"    {line[:_LONGEST_TEXT]}" for line in about[:7] if line),  # as code
             f"{TAG}notes": _notes(notes),
             f"{TAG}hardware": outcome.hardware,
             f"{TAG}reason": reason,
-            f"{TAG}status": outcome.status,
+            RESUMABLE: "true" * outcome.stopped,
         }
-        for key, value in tags.items():
-            if value:
-                self.client.set_tag(self.id, key, value)
-        self.client.set_terminated(self.id, _MLFLOW_STATUS[outcome.status])
+        return self.end(outcome.status, {key: value for key, value in tags.items() if value})
+
+    def end(self, status: str, tags: Mapping[str, str]) -> Record:
+        """The status is written last, so a run that says finished is whole."""
+        self._tag({**tags, f"{TAG}status": status})
+        self.client.set_terminated(self.id, MLFLOW_STATUS[status])
         return Record.of(self.client.get_run(self.id))
+
+    def _tag(self, tags: Mapping[str, str]) -> None:
+        from mlflow.entities import RunTag
+
+        self.client.log_batch(self.id, tags=[RunTag(*tag) for tag in tags.items()])
+
+
+def _inherited(source: Record) -> dict[str, str]:
+    tags = {TAG + key: value for key, value in source.tags.items() if key not in (*_OF_ITS_PLACE, "resumable")}
+    origin = source.tags.get("reused_from", source.run_id)
+    return tags | {f"{TAG}reused_from": origin, _NOTE: f"    a copy of the run {origin}"}
 
 
 def _params(cell: Cell) -> dict[str, Any]:

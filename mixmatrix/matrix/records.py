@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,8 @@ from mixmatrix.matrix.store import Store
 FORMAT = 1
 TAG = "mixmatrix."
 CURRENT = f"{TAG}current"  # "true" on the one run that stands for a task, label, seed and fold
+RESUMABLE = f"{TAG}resumable"  # "true" on a failed run that the same command goes on with
+MLFLOW_STATUS = {"finished": "FINISHED", "failed": "FAILED", "diverged": "FAILED", "unsupported": "KILLED"}
 TRIAL = "a trial on sample data, and no evidence about the benchmark"
 
 _OPTIONAL_JSON = ("changes", "search", "margin", "bridges", "departures", "samples")
@@ -27,6 +29,7 @@ _NOT_REPORTED = {
     "experiment_id",
     "params",
     "metrics",
+    "tags",
 }
 
 
@@ -76,6 +79,7 @@ class Record:
     experiment_id: str = ""
     params: Mapping[str, str] = field(default_factory=dict, repr=False)
     metrics: Mapping[str, float] = field(default_factory=dict, repr=False)
+    tags: Mapping[str, str] = field(default_factory=dict, repr=False)  # ours, without their prefix
 
     @property
     def column(self) -> str:
@@ -113,6 +117,7 @@ class Record:
             experiment_id=run.info.experiment_id,
             params=params,
             metrics=metrics,
+            tags=tags,
         )
 
     def as_dict(self) -> dict[str, Any]:
@@ -120,8 +125,12 @@ class Record:
 
 
 def read_records(store: Store, experiment_id: str) -> list[Record]:
-    """Oldest first. Runs that mixmatrix did not write, or had only begun to, are passed over."""
-    runs = store.runs(experiment_id)
+    """Oldest first."""
+    return as_records(store.runs([experiment_id]))
+
+
+def as_records(runs: Sequence[Any]) -> list[Record]:
+    """Runs that mixmatrix did not write, or had only begun to, are passed over."""
     return [Record.of(run) for run in runs if f"{TAG}format" in run.data.tags and "task" in run.data.params]
 
 

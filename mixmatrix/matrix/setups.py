@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from mixmatrix.errors import UsageError, one_line, unknown
 from mixmatrix.matrix.cells import Setup, short_hash
-from mixmatrix.matrix.validation import flattened, validated
+from mixmatrix.matrix.validation import Invalid, flattened, validated
 from mixmatrix.registry.catalog import MIXERS, TASKS
 from mixmatrix.registry.source import take_snapshot
 from mixmatrix.tasks.base import Task
@@ -19,7 +19,10 @@ from mixmatrix.tasks.settings import TaskSettings
 
 SIZE, FOLD = "model.size", "data.fold"
 # These say where and how fast a cell runs, which fold it is, or where its data is, and so do not keep runs apart.
-_NOT_DECISIVE = {"data": {"path", "sample", "workers", "fold", "zero_shot"}, "train": {"device", "threads"}}
+_NOT_DECISIVE = {
+    "data": {"path", "sample", "workers", "fold", "zero_shot"},
+    "train": {"device", "devices", "nodes", "threads", "checkpoint_seconds"},
+}
 
 
 def task_class(name: str) -> type[Task]:
@@ -38,6 +41,22 @@ def resolve_settings(
 
     A key `TASK.KEY` goes to that task, and outranks a bare `KEY`, which goes to every task that has it.
     """
+    assigned = _assigned(tasks, overrides, data)
+    return [(task, _settings(task, preset, each)) for task in tasks for each in _folds(task, assigned[task])]
+
+
+def check_setting(tasks: Sequence[str], key: str, value: Any) -> None:
+    """Alone, so that what depends on other settings is not looked at."""
+    for task, assigned in _assigned(tasks, {key: value}, {}).items():
+        for own in assigned:
+            try:
+                _settings(task, next(iter(task_class(task).presets)), {own: value})
+            except Invalid as error:
+                if alone := [problem for problem in error.problems if problem.startswith(own)]:
+                    raise UsageError(alone[0].removeprefix(own).lstrip(": ")) from None
+
+
+def _assigned(tasks: Sequence[str], overrides: Mapping[str, Any], data: Mapping[str, str]) -> dict[str, dict[str, Any]]:
     keys = {task: setting_keys(task_class(task)) for task in tasks}
     general: dict[str, dict[str, Any]] = {task: {} for task in tasks}
     own: dict[str, dict[str, Any]] = {task: {} for task in tasks}
@@ -61,7 +80,7 @@ def resolve_settings(
         if task not in tasks:
             raise UsageError(f"data was given for {task}, which is not in this matrix; add it to the tasks")
         own[task]["data.path"] = place
-    return [(task, _settings(task, preset, each)) for task in tasks for each in _folds(task, general[task] | own[task])]
+    return {task: general[task] | own[task] for task in tasks}
 
 
 def setting_keys(cls: type[Task]) -> list[str]:
@@ -81,7 +100,9 @@ def describe_data(task: str, settings: TaskSettings) -> DataInfo:
 
 def make_setup(task: str, preset: str, settings: TaskSettings, scratch: Path, variant: str = "") -> Setup:
     cls, snapshot = task_class(task), take_snapshot("task", TASKS.get(task), scratch)
-    info = describe_data(task, settings)
+    info, ranks = describe_data(task, settings), settings.train.devices * settings.train.nodes
+    if few := [split for split, samples in info.splits.items() if split != "train" and len(samples) < ranks]:
+        raise UsageError(f"{task}: its {few[0]} split has fewer samples than the {ranks} devices that would share it")
     data_file = scratch / f"{short_hash([task, variant, info.fold])}.data"
     if data_file.exists():
         raise UsageError(f"{task}: {info.name} is not divided into folds; drop the setting {FOLD}")
@@ -133,13 +154,29 @@ def _settings(task: str, preset: str, overrides: dict[str, Any]) -> TaskSettings
         for section in sections:
             place = place.setdefault(section, {})
         place[name] = value
-    return validated(cls.Settings, values, task)
+    return _shared_among_devices(validated(cls.Settings, values, task), task)
+
+
+def _shared_among_devices(settings: TaskSettings, task: str) -> TaskSettings:
+    """The devices take a step's passes in turn. If that needs smaller passes, the settings say so like any others."""
+    train = settings.train
+    if train.batch_size % (ranks := train.devices * train.nodes):
+        raise UsageError(f"{task}: {ranks} devices cannot share train.batch_size={train.batch_size} equally")
+    counts = range(train.passes, train.batch_size + 1)
+    passes = next(count for count in counts if count % ranks == 0 and train.batch_size % count == 0)
+    smaller = train.model_copy(update={"micro_batch": train.batch_size // passes})
+    return settings if passes == train.passes else settings.model_copy(update={"train": smaller})
 
 
 def _defaults(model: type[BaseModel]) -> dict[str, Any]:
     """Sections start from the instance that the class declares, which may differ from their own defaults."""
     fields = model.model_fields.items()
     return {name: field.default.model_dump() for name, field in fields if isinstance(field.default, BaseModel)}
+
+
+def is_decisive(key: str) -> bool:
+    section, _, name = key.partition(".")
+    return name not in _NOT_DECISIVE.get(section, ())
 
 
 def _decisive(settings: TaskSettings) -> dict[str, Any]:

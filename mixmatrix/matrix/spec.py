@@ -3,8 +3,9 @@
 import contextlib
 import math
 import os
+import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -111,6 +112,31 @@ def _margin(text: str) -> str:
     raise ValueError(f"should be above zero, in the score's units or as a share like 2%, and is {text!r:.40}")
 
 
+def _seconds(value: Any) -> float:
+    found = re.fullmatch(r"(\d{1,9}\.?\d*) *(s|sec|m|min|h|d)", str(value).strip().lower())
+    if not found or not float(found[1]):
+        raise ValueError(f"should be a time with its unit, such as 90s, 30min, 12h or 2d, and is {value!r:.40}")
+    return float(found[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[found[2][0]]
+
+
+def _one_of(kind: str, *choices: str) -> Callable[[Any], Any]:
+    def check(value: Any) -> Any:
+        if value not in choices:
+            raise ValueError(unknown(kind, value, choices))
+        return value
+
+    return check
+
+
+def _sbatch_options(options: dict[str, Any]) -> dict[str, Any]:
+    """They become lines of a shell script."""
+    for name, value in options.items():
+        is_word = isinstance(value, str | int | float) and value is not False and str(value).isprintable()
+        if not (is_word and re.fullmatch(r"(--)?[a-z][a-z_-]*", name)):
+            raise ValueError(f"should have sbatch's options, as in partition: gpu, and has {name!r:.40}: {value!r:.40}")
+    return {name.removeprefix("--").replace("_", "-"): value for name, value in options.items()}
+
+
 def _distinct(values: list[Any]) -> list[Any]:
     if any(value in values[:index] for index, value in enumerate(values)):
         raise ValueError("should not have a value twice")
@@ -131,11 +157,15 @@ class Matrix(_Strict):
         BeforeValidator(lambda value: flattened(value) if isinstance(value, Mapping) else value),
     ] = {}
     baseline: Title | None = None
-    match: Literal["params", "macs"] | None = None
+    match: Annotated[Literal["params", "macs"] | None, BeforeValidator(_one_of("budget", "params", "macs"))] = None
     tune: Annotated[Tune | None, BeforeValidator(_switch)] = None
     margin: Annotated[dict[str, Annotated[str, AfterValidator(_margin)]], BeforeValidator(_by_task)] = {}
     jobs: Count | None = None
     store: str | None = None
+    reuse: bool = True
+    timeout: Annotated[float | None, BeforeValidator(_seconds)] = None
+    executor: Annotated[Literal["local", "slurm"], BeforeValidator(_one_of("executor", "local", "slurm"))] = "local"
+    slurm: Annotated[dict[str, Any], AfterValidator(_sbatch_options)] = {}
 
     @property
     def experiment(self) -> str:
@@ -150,11 +180,16 @@ class Matrix(_Strict):
 
 
 def read_matrix(file: str | os.PathLike[str] | None, flags: Mapping[str, Any]) -> Matrix:
-    """A flag replaces the file's value, except that `plugins`, `data`, `set`, `sweep` and `margin` add to it."""
+    """A flag replaces the file's value, except that `plugins`, `data`, `set`, `sweep`, `margin` and `slurm` add to it."""
     given = validated(Matrix, flags, "arguments")
     if file is None:
         return given
-    written = _read_file(Path(file).expanduser())
+    path = Path(file).expanduser()
+    return merged(validated(Matrix, file_values(path), str(path)), path, given)
+
+
+def merged(written: Matrix, path: Path, given: Matrix) -> Matrix:
+    written = _located(written, path)
     matrix = written.model_copy(update={key: getattr(given, key) for key in given.model_fields_set})
 
     # What the file says about tasks and mixers that the flags left out no longer applies.
@@ -171,7 +206,7 @@ def read_matrix(file: str | os.PathLike[str] | None, flags: Mapping[str, Any]) -
         "data": data | given.data,
         "set": settings | given.set,
     }
-    added |= {"sweep": sweep | given.sweep, "margin": margin | given.margin}
+    added |= {"sweep": sweep | given.sweep, "margin": margin | given.margin, "slurm": written.slurm | given.slurm}
     if written.tune and given.tune:
         grid = given.tune if {"rates", "factors"} & given.tune.model_fields_set else written.tune
         share = (given.tune if "share" in given.tune.model_fields_set else written.tune).share
@@ -200,7 +235,7 @@ def _is_overridden(key: str, dropped: frozenset[str], flags: Mapping[str, Any]) 
     return scope in dropped or key in flags or rest in flags
 
 
-def _read_file(path: Path) -> Matrix:
+def file_values(path: Path) -> Mapping[str, Any]:
     try:
         with path.open("rb") as file:
             text = file.read(MOST_BYTES + 1)
@@ -211,10 +246,12 @@ def _read_file(path: Path) -> Matrix:
     values = parse_value(text, str(path))
     if not isinstance(values, Mapping):
         raise UsageError(f"{path} is no matrix file: it needs lines such as 'mixers: [attention, pom]'")
-    matrix = validated(Matrix, values, str(path))
+    return values
 
+
+def _located(matrix: Matrix, path: Path) -> Matrix:
     def beside_the_file(name: str) -> str:
-        return str(path.parent / name) if (path.parent / name).exists() else name  # else a module or a hub id
+        return str(path.parent / name) if os.path.exists(path.parent / name) else name  # else a module or a hub id
 
     store = matrix.store
     located = {

@@ -2,20 +2,25 @@
 
 import functools
 import gc
+import hashlib
 import json
 import logging
 import os
 import re
 import sqlite3
 import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+import platformdirs
 from filelock import FileLock
 
 from mixmatrix.errors import UsageError, one_line, unknown
+from mixmatrix.matrix.patience import LONGEST_WAIT, Result, patiently, without_credentials
+from mixmatrix.matrix.progress import say
 
 DEFAULT_FOLDER = "mixmatrix-runs"
 HOST, USUAL_PORT = "127.0.0.1", 5000  # of `mixmatrix ui`
@@ -41,19 +46,59 @@ class Store:
         if self.database and (mark := re.search(r"[?%]", str(self.database))):
             raise UsageError(f"MLflow cannot open a store whose path has {mark[0]!r} in it: {self.database.parent}")
         self.uri = f"{_SQLITE}{self.database}" if self.database else place
+        self.longest_wait: float = LONGEST_WAIT
 
     def __str__(self) -> str:
         return str(self.database.parent) if self.database else without_credentials(self.uri)
 
+    @property
+    def is_shared(self) -> bool:
+        """With machines that cannot see its work folder."""
+        return self.database is None
+
+    @property
+    def work(self) -> Path:
+        """Where unfinished cells keep their checkpoints."""
+        if self.database:
+            return self.database.parent / "unfinished"
+        root = os.environ.get("MIXMATRIX_WORK") or Path(platformdirs.user_state_dir("mixmatrix"), "work")
+        return Path(root).expanduser().resolve() / hashlib.sha256(str(self).rstrip("/").encode()).hexdigest()[:16]
+
     @functools.cached_property
     def client(self) -> Any:
+        """Once the store has answered, each call waits out a full disk or a server that is away."""
         from mlflow import MlflowClient
 
         logging.getLogger("mlflow").setLevel(logging.WARNING)
+        logging.getLogger("urllib3").setLevel(logging.ERROR)
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # its own would go on for minutes, in silence
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")  # which shows the password
         with self._opening():
+            if self.database and not self.database.exists():
+                _create(self.database)
             client = MlflowClient(self.uri)
             client.search_experiments(max_results=1)
-        return client
+        return _Patient(client, self)
+
+    def patiently(self, action: Callable[[], Result]) -> Result:
+        return patiently(action, f"the store {self}", say, self.longest_wait)
+
+    @contextmanager
+    def impatient(self) -> Iterator[None]:
+        before, self.longest_wait = self.longest_wait, 0
+        try:
+            yield
+        finally:
+            self.longest_wait = before
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.work.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.work / "id.lock"):
+            yield
+
+    def matrix_ids(self) -> list[str]:
+        return [experiment.experiment_id for experiment in self.experiments()]
 
     def experiments(self, tag: str = LAST_RUN) -> list[Any]:
         """Those that hold a matrix, or a benchmark, the one that ran last first."""
@@ -83,13 +128,20 @@ class Store:
             if (experiment := client.get_experiment_by_name(name)) is None:
                 # Without a location MLflow would write to ./mlruns, wherever the command happens to run.
                 artifacts = (self.database.parent / "artifacts").as_uri() if self.database else None
-                experiment = client.get_experiment(client.create_experiment(name, artifacts))
+                try:
+                    experiment = client.get_experiment(client.create_experiment(name, artifacts))
+                except UsageError:  # unless a command on another machine has just made it
+                    if (experiment := client.get_experiment_by_name(name)) is None:
+                        raise
             if experiment.lifecycle_stage != "active":
                 raise UsageError(f"the experiment {name!r} was deleted in MLflow; restore it, or choose another --name")
         return experiment.experiment_id
 
-    def runs(self, experiment_id: str) -> list[Any]:
-        search = functools.partial(self.client.search_runs, [experiment_id], order_by=["attributes.start_time ASC"])
+    def runs(self, experiment_ids: Sequence[str], condition: str = "") -> list[Any]:
+        if not experiment_ids:
+            return []
+        order = ["attributes.start_time ASC"]
+        search = functools.partial(self.client.search_runs, list(experiment_ids), condition, order_by=order)
         with without_collection():
             return list(_every_page(search))
 
@@ -107,12 +159,16 @@ class Store:
                 found[run][step] = value
         return found
 
+    def artifact_folder(self, run_id: str) -> Path | None:
+        return self.database and self.database.parent / "artifacts" / run_id / "artifacts"
+
     def artifact(self, run_id: str, name: str, scratch: Path) -> Path:
         """A run's file. A folder store is looked in first, since MLflow's recorded path is wrong once it has moved."""
-        if self.database and (beside := self.database.parent / "artifacts" / run_id / "artifacts" / name).is_file():
-            return beside
+        if (folder := self.artifact_folder(run_id)) and (folder / name).exists():
+            return folder / name
         try:
-            return Path(self.client.download_artifacts(run_id, name, str(scratch)))
+            with self.impatient():
+                return Path(self.client.download_artifacts(run_id, name, str(scratch)))
         except Exception as error:
             cause = without_credentials(one_line(error))
             raise UsageError(f"the run {run_id} has no {name} that can be read ({cause})") from None
@@ -136,6 +192,23 @@ class Store:
             ) from None
 
 
+class _Patient:
+    def __init__(self, client: Any, store: Store) -> None:
+        self._client, self._store = client, store
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        from mlflow.exceptions import MlflowException
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return self._store.patiently(lambda: getattr(self._client, name)(*args, **kwargs))
+            except (MlflowException, OSError) as error:  # whose traceback could show a password
+                cause = without_credentials(one_line(error))
+                raise UsageError(f"the store {self._store} refused {name} ({cause})") from None
+
+        return call
+
+
 @contextmanager
 def without_collection() -> Iterator[None]:
     """Reading a large store makes millions of objects, and the garbage collector would double the time."""
@@ -148,8 +221,15 @@ def without_collection() -> Iterator[None]:
             gc.enable()
 
 
-def without_credentials(text: str) -> str:
-    return re.sub(r"(?<=://)[^/\s]*@", "", text)
+def _create(database: Path) -> None:
+    """Under another name at first: MLflow cannot open a database whose making was cut off."""
+    from mlflow import MlflowClient
+
+    for stale in database.parent.glob(".mlflow-*.partial*"):
+        stale.unlink()
+    partial = database.with_name(f".mlflow-{uuid.uuid4().hex}.partial")
+    MlflowClient(f"{_SQLITE}{partial}").search_experiments(max_results=1)
+    partial.rename(database)
 
 
 def _every_page(search: Callable[..., Any]) -> Iterator[Any]:

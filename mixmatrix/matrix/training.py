@@ -1,68 +1,68 @@
-"""Train and score one cell."""
+"""Train and score one cell, in one of its processes."""
 
 import logging
+import math
 import resource
 import sys
-import time
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import torch
 from pytorch_lightning import Trainer
-from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
 from mixmatrix.errors import one_line
 from mixmatrix.matrix.building import build
-from mixmatrix.matrix.cells import Cell
 from mixmatrix.matrix.checkpoint import save_checkpoint
 from mixmatrix.matrix.devices import autocast_type, compile_each, device_of, running
-from mixmatrix.matrix.events import Emit, Outcome
+from mixmatrix.matrix.distributed import Ranks
+from mixmatrix.matrix.events import Emit, Notice, Outcome
 from mixmatrix.matrix.monitor import Diverged, Monitor
+from mixmatrix.matrix.patience import patiently
 from mixmatrix.matrix.preflight import leak_after_training
+from mixmatrix.matrix.resuming import Resumption, Saver
 from mixmatrix.matrix.tuning import without_the_scored_split
+from mixmatrix.matrix.work.attempt import Attempt
 from mixmatrix.registry.costs import blocks_of
 from mixmatrix.registry.seeding import reseed
-from mixmatrix.tasks.base import Task
+from mixmatrix.tasks.base import NotFinite, Task
+from mixmatrix.tasks.batches import Share
 from mixmatrix.tasks.data import DataInfo, TaskData
 from mixmatrix.tasks.settings import TrainSettings
 
 _PRECISIONS: dict[Any, Any] = {None: "32-true", torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
 
 
-def train(cell: Cell, live: bool, cores: int, folder: Path, emit: Emit) -> Outcome:
-    """Leaves the checkpoint and the task's previews in `folder`, unless the cell is a trial."""
-    started, resident = time.perf_counter(), _peak_resident_bytes()
+def train(attempt: Attempt, rank: int, emit: Emit) -> Outcome | None:
+    """The first rank leaves the artifacts in the cell's folder. The others give an outcome only if they diverge."""
+    cell, resident = attempt.cell, _peak_resident_bytes()
     how = TrainSettings.model_construct(**cell.settings["train"])
+    ranks, cores = Ranks(how, rank), max(attempt.cores // how.devices, 1)
+    device = ranks.meet(attempt.folder.path / f"meeting-{attempt.name}", device_of(how))
     with _quiet_lightning(), running(how, how.threads or cores) as hardware:
-        task, info = build(cell, live)
+        hardware = f"{ranks.count} x {hardware}" if ranks.count > 1 else hardware
+        task, info = build(cell, attempt.live)
         if how.compile:
             compile_each(blocks_of(task))
         if cell.is_trial:
             info = without_the_scored_split(info, task.Data)
-        settings: TrainSettings = task.settings.train
-        device = torch.device(device_of(settings))
         data = task.Data(task.settings, info, cell.seed)
-        monitor = Monitor(cell.seed, settings.total_steps(len(info.splits["train"])), settings.passes, emit)
-        trainer = _trainer(settings, device, monitor, validates="val" in info.splits)
+        monitor = Monitor(cell.seed, how.total_steps(len(info.splits["train"])), ranks, emit)
+        resumption = Resumption(attempt.folder.checkpoint, monitor.passes, emit)
+        data.share = Share(rank, ranks.count, resumption.step, cores)
         try:
-            if monitor.steps:
-                trainer.fit(task, datamodule=data)
-            if "val" in info.splits and monitor.validated_at != monitor.steps:
-                trainer.validate(task, datamodule=data, verbose=False)
-            if "test" in info.splits:
-                trainer.test(task, datamodule=data, verbose=False)
+            _fit_and_score(task, data, monitor, resumption, device)
         except Diverged as error:
             return Outcome("diverged", str(error), hardware=hardware)
+        ranks.gather_metrics(task.to(device))
+        if rank > 0:
+            return None
 
-        metrics = {
-            "score": monitor.scores[info.scored_split][task.metric],
-            "cost/seconds": time.perf_counter() - started,
-        }
+        metrics = {"score": monitor.scores[info.scored_split][task.metric], "cost/seconds": monitor.elapsed}
         if cell.is_trial:
             return Outcome("finished", metrics=metrics, hardware=hardware)
         if monitor.steps:
@@ -70,57 +70,71 @@ def train(cell: Cell, live: bool, cores: int, folder: Path, emit: Emit) -> Outco
         if device.type != "mps":  # which keeps no peak
             peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else _peak_resident_bytes() - resident
             metrics["cost/peak_memory_mb"] = peak / 2**20
-        save_checkpoint(cell, task, folder / "checkpoint.pt")
-        if leak := leak_after_training(cell, live, task.to(device)):
-            return Outcome("failed", leak, hardware=hardware)
-        extras, notes = _extra_scores(task, info, device)
-        notes += _preview(task, data, device, folder)
-    return Outcome("finished", metrics=metrics | extras, notes=notes, hardware=hardware)
+        outcome = _leave_artifacts(attempt, task, info, data, emit)
+    scores = metrics | outcome.metrics if outcome.status == "finished" else {}
+    return replace(outcome, metrics=scores, hardware=hardware)
 
 
-def _trainer(train: TrainSettings, device: torch.device, monitor: Monitor, validates: bool) -> Trainer:
-    return Trainer(
+def _fit_and_score(task: Task, data: TaskData, monitor: Monitor, resumption: Resumption, device: torch.device) -> None:
+    train, splits = monitor.ranks.train, data.info.splits
+    validate_every = max(-(-monitor.steps // train.validations) if "val" in splits else monitor.steps, 1)
+    trainer = Trainer(
         accelerator=device.type,
-        devices=1,
+        **monitor.ranks.trainer_arguments(resumption),
         precision=_PRECISIONS[autocast_type(train)],
         max_steps=monitor.steps,
-        accumulate_grad_batches=train.passes,
+        accumulate_grad_batches=monitor.passes,
         gradient_clip_val=train.clip,
-        val_check_interval=max(-(-monitor.steps // train.validations), 1) * train.passes,
-        limit_val_batches=None if validates else 0,
+        val_check_interval=validate_every * monitor.passes,
+        limit_val_batches=None if "val" in splits else 0,
         num_sanity_val_steps=0,
         inference_mode=False,  # a tensor that a mixer caches in inference mode cannot be trained with afterwards
-        callbacks=[monitor],
-        plugins=[LightningEnvironment()],  # one process, even inside a Slurm job
+        callbacks=[monitor, Saver(resumption.path, monitor.ranks, monitor.steps, validate_every, monitor.passes)],
         logger=False,
-        enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-
-
-def _extra_scores(task: Task, info: DataInfo, device: torch.device) -> tuple[dict[str, float], tuple[str, ...]]:
-    """One that fails is noted, and does not cost the cell its score."""
+    if resumption.step and monitor.ranks.rank == 0:
+        print(going_on := f"goes on from its checkpoint at step {resumption.step} of {monitor.steps}")
+        monitor.emit(Notice(going_on))
     try:
-        with torch.no_grad():
-            scores = task.to(device).eval().extra_scores(info.extras) if info.extras else {}
-    except Exception as error:
-        traceback.print_exc()
-        return {}, (f"the extra scores failed: {one_line(error)}",)
-    return {f"extra/{name}": value for name, value in scores.items()}, ()
+        if monitor.steps:
+            trainer.fit(task, datamodule=data, ckpt_path=resumption.path if resumption.step else None)
+    except NotFinite as error:
+        raise Diverged(monitor.explain(trainer, task.to(device), error.weights)) from None
+    if "val" in splits and monitor.validated_at != monitor.steps:
+        trainer.validate(task, datamodule=data, verbose=False)
+    if "test" in splits:
+        trainer.test(task, datamodule=data, verbose=False)
 
 
-def _preview(task: Task, data: TaskData, device: torch.device, folder: Path) -> tuple[str, ...]:
-    """A picture that fails is noted, and does not cost the cell its score."""
-    try:
-        reseed(data.seed, "preview", device=device)
-        batch = task.transfer_batch_to_device(data.preview_batch(), device, 0)
-        with torch.no_grad():
-            task.to(device).eval().preview(batch, folder)
-    except Exception as error:
-        traceback.print_exc()
-        return (f"the preview failed: {one_line(error)}",)
-    return ()
+def _leave_artifacts(attempt: Attempt, task: Task, info: DataInfo, data: TaskData, emit: Emit) -> Outcome:
+    """Extra scores or a picture that fail are noted, and do not cost the cell its score."""
+    folder, notes = attempt.folder.artifacts, []
+    extras: dict[str, float] = {}
+
+    def written(write: Callable[[], None]) -> None:
+        patiently(write, "the disk", lambda text: emit(Notice(text)), math.inf)
+
+    def score_extras() -> None:
+        extras.update(task.extra_scores(info.extras) if info.extras else {})
+
+    def preview() -> None:
+        reseed(data.seed, "preview", device=task.device)
+        task.preview(task.transfer_batch_to_device(data.preview_batch(), task.device, 0), folder)
+
+    written(lambda: save_checkpoint(attempt.cell, task, folder / "checkpoint.pt"))
+    if leak := leak_after_training(attempt.cell, attempt.live, task):
+        return Outcome("failed", leak)
+    task.eval()
+    for what, step in (("extra scores", score_extras), ("preview", lambda: written(preview))):
+        try:
+            with torch.no_grad():
+                step()
+        except Exception as error:
+            traceback.print_exc()
+            notes.append(f"the {what} failed: {one_line(error)}")
+    return Outcome("finished", metrics={f"extra/{name}": value for name, value in extras.items()}, notes=tuple(notes))
 
 
 def _peak_resident_bytes() -> int:

@@ -10,6 +10,12 @@ from mixmatrix.errors import UsageError
 Model = TypeVar("Model", bound=BaseModel)
 
 
+class Invalid(UsageError):
+    def __init__(self, context: str, problems: list[str]) -> None:
+        super().__init__(f"{context}: {'; '.join(problems)}")
+        self.problems = problems
+
+
 def validated(model: type[Model], values: Mapping[str, Any], context: str) -> Model:
     try:
         return model.model_validate(values)
@@ -19,7 +25,7 @@ def validated(model: type[Model], values: Mapping[str, Any], context: str) -> Mo
             # A union adds the name of each type that was tried to the location.
             key = ".".join(str(part) for part in _given_keys(values, found["loc"]))
             problems.setdefault(key, _wording(key, found))
-        raise UsageError(f"{context}: {'; '.join(problems.values())}") from None
+        raise Invalid(context, list(problems.values())) from None
 
 
 def flattened(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:

@@ -41,8 +41,10 @@ def mix_in_tiles(pom: "PoM", x: Tensor, layout: Layout, past: RunningSum | None)
     output, states = _Output(x), []
     if not pom.site.causal:
         for queries, read_from, keep in _cut(samples, 0, x, context, context_keep):
-            total = sum(drop_padding(features(c), real).sum(1, True) for c, real in _cut(TILE, 1, read_from, keep))
-            mean = total / (context.shape[1] if keep is None else keep.sum(1).clamp(min=1)[:, None, None])
+            totals = [drop_padding(features(c), real).sum(1, True) for c, real in _cut(TILE, 1, read_from, keep)]
+            mean = sum(totals[1:], totals[0]) / (
+                context.shape[1] if keep is None else keep.sum(1).clamp(min=1)[:, None, None]
+            )
             for (tile,) in _cut(TILE, 1, queries):
                 output.add(read(tile, mean))
         return output.whole(), None

@@ -52,17 +52,21 @@ def check_options(plugin: Plugin, given: Mapping[str, Any]) -> dict[str, Any]:
     declared = declared_options(plugin)
     checked = {}
     for name, value in given.items():
-        if name in SITE_NAMES:
-            raise UsageError(f"{plugin.name}: {name!r} is not an option; the task sets it, the same for every mixer")
-        if name not in declared:
-            raise UsageError(f"{plugin.name}: {unknown('option', name, declared)}")
-        value = _checked_value(plugin, declared[name], value)
+        value = check_option(plugin, name, value)
         if type(value) is not type(declared[name].default) or value != declared[name].default:
             checked[name] = value
     for name, parameter in declared.items():
         if parameter.default is parameter.empty and name not in checked:
             raise UsageError(f"{plugin.name}: the option {name!r} has no default, so give it a value")
     return dict(sorted(checked.items()))
+
+
+def check_option(plugin: Plugin, name: str, value: Any) -> Any:
+    if name in SITE_NAMES:
+        raise UsageError(f"{plugin.name}: {name!r} is not an option; the task sets it, the same for every mixer")
+    if name not in (declared := declared_options(plugin)):
+        raise UsageError(f"{plugin.name}: {unknown('option', name, declared)}")
+    return _checked_value(plugin, declared[name], value)
 
 
 def _type_hints(function: Any) -> dict[str, Any]:

@@ -5,26 +5,30 @@ from collections.abc import Mapping
 from typing import Any
 
 from mixmatrix.errors import one_line
+from mixmatrix.matrix.patience import without_credentials
 from mixmatrix.matrix.progress import say
 from mixmatrix.matrix.recording import log_metrics, metric_name
 from mixmatrix.matrix.records import Record
-from mixmatrix.matrix.store import Store, without_credentials
+from mixmatrix.matrix.store import Store
 from mixmatrix.registry.builtin import BASELINE
 from mixmatrix.report.comparison import Comparison, compare
 from mixmatrix.report.grid import LOST
 from mixmatrix.report.views import BASELINE_TAG, OVERALL, REPORT_FILE, REPORT_TAG, current_records, publish_views
 
 
-def publish(store: Store, name: str, baseline: str | None) -> None:
+def publish(store: Store, name: str, baseline: str | None) -> list[Record]:
+    """Returns the experiment's current runs."""
     experiment = store.experiment(name)
-    comparison = compare(name, current_records(store, experiment), baseline)
+    comparison = compare(name, records := current_records(store, experiment), baseline)
     store.client.set_experiment_tag(experiment.experiment_id, BASELINE_TAG, baseline or BASELINE)
     _log_scaled_scores(store, comparison)
     try:
-        _attach_report(store, experiment, comparison)
+        with store.impatient():
+            _attach_report(store, experiment, comparison)
     except Exception as error:  # the runs are safe, and their table must still be printed
         say(f"warning: the HTML report was not stored: {without_credentials(one_line(error))}")
     publish_views(store, store.experiment(name), comparison.records, ranked=bool(comparison.standings))
+    return records
 
 
 def _log_scaled_scores(store: Store, comparison: Comparison) -> None:

@@ -42,6 +42,12 @@ class KeepBest(Callback):
         self.weights: dict[str, Any] | None = None
         self.merit, self.step = 0.0, 0
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"weights": self.weights, "merit": self.merit, "step": self.step}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.weights, self.merit, self.step = state["weights"], state["merit"], state["step"]
+
     def on_validation_epoch_end(self, trainer: Trainer, task: LightningModule) -> None:
         assert isinstance(task, Task)
         merit = task.scores()[task.metric] * (1 if task.higher_is_better else -1)

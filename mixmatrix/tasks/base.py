@@ -18,6 +18,14 @@ from mixmatrix.tasks.schedule import lr_factor
 from mixmatrix.tasks.settings import TaskSettings
 
 
+class NotFinite(Exception):
+    """The gradients of these weights are not."""
+
+    def __init__(self, weights: list[str]) -> None:
+        super().__init__(f"the gradient of {weights[0]} is not finite")
+        self.weights = weights
+
+
 class Task(LightningModule):
     """A model with a `Slot` wherever it would have attention, with its loss and its metrics.
 
@@ -83,6 +91,21 @@ class Task(LightningModule):
 
     def on_test_epoch_start(self) -> None:
         self.metrics.reset()
+
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        """The norm is looked at first, since clipping would spread one NaN to every gradient."""
+        weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
+        norm = nn.utils.get_total_norm([weight.grad for weight in weights])
+        if self.trainer.precision != "16-mixed" and not norm.isfinite():  # float16's scaling overflows on purpose
+            named = self.named_parameters()
+            if broken := [
+                name for name, weight in named if weight.grad is not None and not weight.grad.isfinite().all()
+            ]:
+                raise NotFinite(broken)
+        if gradient_clip_val:
+            nn.utils.clip_grads_with_norm_(weights, gradient_clip_val, norm)
 
     def configure_optimizers(self) -> Any:
         train = self.settings.train

@@ -1,5 +1,6 @@
 """Training batches as a function of seed and step, so that every mixer sees the same ones."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from torch.utils.data import Dataset, Sampler
 
+from mixmatrix.errors import UsageError
 from mixmatrix.registry.seeding import derive_seed, reseed
 from mixmatrix.tasks.settings import TrainSettings
 
@@ -35,29 +37,51 @@ class Draw(NamedTuple):
     progress: float  # those as a share of the run
 
 
-class TrainingBatches(Sampler[list[Draw]]):
-    """Cuts one shuffled epoch after another into the forward passes of a whole run."""
+class Share(NamedTuple):
+    """The part of a run that one process loads."""
 
-    def __init__(self, samples: int, train: TrainSettings, seed: int) -> None:
-        self.samples, self.repeats, self.seed = samples, train.repeats, seed
+    rank: int = 0
+    ranks: int = 1
+    first_step: int = 0  # after a checkpoint
+    cores: int | None = None  # for its loader processes
+
+
+WHOLE = Share()
+
+
+class TrainingBatches(Sampler[list[Draw]]):
+    """Cuts one shuffled epoch after another into the forward passes of a whole run, which the ranks take in turn."""
+
+    def __init__(self, samples: int, train: TrainSettings, seed: int, share: Share = WHOLE) -> None:
+        self.samples, self.repeats, self.seed, self.ranks = samples, train.repeats, seed, share.ranks
         self.pass_size = train.batch_size // train.passes
-        self.passes = train.total_steps(samples) * train.passes
+        self.first, self.passes = (
+            share.first_step * train.passes + share.rank,
+            train.total_steps(samples) * train.passes,
+        )
 
     def __len__(self) -> int:
-        return self.passes
+        """With those before the checkpoint, which Lightning counts as well."""
+        return self.passes // self.ranks
 
     def __iter__(self) -> Iterator[list[Draw]]:
-        draws = self._draws()
-        for _ in range(self.passes):
-            yield [next(draws) for _ in range(self.pass_size)]
-
-    def _draws(self) -> Iterator[Draw]:
+        order = functools.lru_cache(1)(self._order)
         total = self.passes * self.pass_size
-        for number in range(total):
-            epoch, place = divmod(number, self.samples)
-            if place == 0:
-                order = np.random.default_rng(derive_seed(self.seed, "order", epoch)).permutation(self.samples)
-            yield Draw(int(order[place // self.repeats]), number, number / total)
+        for start in range(self.first * self.pass_size, total, self.ranks * self.pass_size):
+            places = ((number, *divmod(number, self.samples)) for number in range(start, start + self.pass_size))
+            yield [Draw(int(order(epoch)[place // self.repeats]), n, n / total) for n, epoch, place in places]
+
+    def _order(self, epoch: int) -> np.ndarray:
+        return np.random.default_rng(derive_seed(self.seed, "order", epoch)).permutation(self.samples)
+
+
+def evaluation_batches(samples: int, size: int, share: Share) -> list[range]:
+    """Each sample once over all the ranks, in the batches that one process would make if there are enough of them."""
+    if samples < share.ranks:
+        raise UsageError(f"a split of {samples} samples is too small to share among {share.ranks} devices")
+    size = size if -(-samples // size) >= share.ranks else samples // share.ranks
+    batches = [range(start, min(start + size, samples)) for start in range(0, samples, size)]
+    return batches[len(batches) * share.rank // share.ranks : len(batches) * (share.rank + 1) // share.ranks]
 
 
 class Transforms(Protocol):

@@ -1,6 +1,6 @@
 """The data side of a task."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,7 @@ from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader, default_collate
 
 from mixmatrix.errors import UsageError
-from mixmatrix.tasks.batches import Chosen, Samples, TrainingBatches, Transformed
+from mixmatrix.tasks.batches import WHOLE, Chosen, Samples, TrainingBatches, Transformed, evaluation_batches
 from mixmatrix.tasks.cores import usable_cores
 
 PREVIEW_SAMPLES = 16
@@ -50,6 +50,8 @@ def held_out_count(samples: int) -> int:
 class TaskData(LightningDataModule):
     """Finds a task's data and turns it into batches. A subclass defines `describe`, and may define the next four."""
 
+    share = WHOLE  # set by the trainer
+
     def __init__(self, settings: Any, info: DataInfo, seed: int) -> None:
         super().__init__()
         self.settings, self.info, self.seed = settings, info, seed
@@ -77,8 +79,8 @@ class TaskData(LightningDataModule):
         return default_collate(samples)
 
     def train_dataloader(self) -> DataLoader[Any]:
-        batches = TrainingBatches(len(self.info.splits["train"]), self.settings.train, self.seed)
-        return self._loader("train", batch_sampler=batches)
+        batches = TrainingBatches(len(self.info.splits["train"]), self.settings.train, self.seed, self.share)
+        return self._loader("train", batches)
 
     def val_dataloader(self) -> DataLoader[Any] | list[Any]:
         return self._evaluation_loader("val") if "val" in self.info.splits else []
@@ -100,15 +102,15 @@ class TaskData(LightningDataModule):
         return Transformed(self.info.splits[split], self)
 
     def _evaluation_loader(self, split: str) -> DataLoader[Any]:
-        return self._loader(split, batch_size=self._pass_size)
+        return self._loader(split, evaluation_batches(len(self.info.splits[split]), self._pass_size, self.share))
 
-    def _loader(self, split: str, **batching: Any) -> DataLoader[Any]:
-        workers = min(self.settings.data.workers, usable_cores())
+    def _loader(self, split: str, batches: Iterable[Sequence[Any]]) -> DataLoader[Any]:
+        workers = min(self.settings.data.workers, self.share.cores or usable_cores())
         return DataLoader(
             self._dataset(split),
             collate_fn=self.collate,
             num_workers=workers,
             multiprocessing_context="fork" if workers else None,
             pin_memory=self.trainer is not None and self.trainer.strategy.root_device.type == "cuda",
-            **batching,
+            batch_sampler=batches,  # type: ignore[arg-type]
         )

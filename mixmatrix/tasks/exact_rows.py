@@ -1,4 +1,7 @@
-"""Rows of float64 in a metric's state. Not every device has that type, so they are held as their bits."""
+"""Rows of float64, and samples' names, in a metric's state. It takes only tensors, and not every device has float64."""
+
+import json
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +13,14 @@ def as_state(sample: int, rows: np.ndarray, device: torch.device) -> Tensor:
     """`rows` [n, columns], each led by the number of its sample."""
     numbered = np.column_stack([np.full(len(rows), float(sample)), rows])
     return torch.from_numpy(np.ascontiguousarray(numbered)).view(torch.int64).to(device)
+
+
+def name_as_state(sample: int, name: int | str, device: torch.device) -> Tensor:
+    return torch.tensor(list(f"{json.dumps([sample, name])}\n".encode()), dtype=torch.uint8, device=device)
+
+
+def names_of(state: list[Tensor]) -> dict[int, Any]:
+    return dict(map(json.loads, dim_zero_cat(state).cpu().numpy().tobytes().splitlines()))
 
 
 def rows_of(state: list[Tensor]) -> np.ndarray:

@@ -70,7 +70,10 @@ class TrainSettings(Section):
     precision: Literal["32", "mixed", "bf16"] = "32"  # mixed applies on CUDA only, and bf16 on any device
     compile: bool = False  # each block that holds a mixer
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    threads: PositiveInt | None = None  # by default the cell's share of the cores
+    devices: PositiveInt = 1  # on each node; they share the batch, through DDP
+    nodes: PositiveInt = 1
+    threads: PositiveInt | None = None  # for each device; by default a CPU cell has all the cores
+    checkpoint_seconds: NonNegativeFloat = 300  # between the checkpoints that a cell can go on from
 
     @field_validator("precision", mode="before")
     @classmethod

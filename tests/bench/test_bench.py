@@ -52,7 +52,7 @@ def test_every_mode_is_measured_stored_and_drawn(bench, store, tmp_path):
     assert points["attention", "decode", 512]["memory_mb"] == pytest.approx(2 * 512 * 64 * 4 / 2**20, rel=0.1)
 
     [experiment] = store.experiments(LAST_BENCH)
-    runs = {run.info.run_name: run.info.run_id for run in store.runs(experiment.experiment_id)}
+    runs = {run.info.run_name: run.info.run_id for run in store.runs([experiment.experiment_id])}
     curve = {point.step: point.value for point in store.client.get_metric_history(runs["pom"], "causal/ms")}
     assert curve == {tokens: points["pom", "causal", tokens]["ms"] for tokens in (64, 512)}
     assert Image.open(store.artifact(runs["pom"], "bench.png", tmp_path)).size == Image.open(plot).size

@@ -100,4 +100,4 @@ def test_a_seed_that_diverged_is_neither_tried_again_nor_hidden_by_asking_for_fe
     command(f"{smoke} --seeds 2", status=1)
     assert re.search(r"diverges +2 diverged", command(smoke, status=1))
     store = Store(None)
-    assert len(store.runs(store.experiment(None).experiment_id)) == 2
+    assert len(store.runs([store.experiment(None).experiment_id])) == 2

@@ -12,6 +12,7 @@ from task_helpers import build_task, describe, settings_of
 from torch import nn
 
 import mixmatrix
+from mixmatrix.matrix.distributed import Ranks
 from mixmatrix.matrix.monitor import Monitor
 from mixmatrix.mixers.collector import collecting, layer_means, open_collector
 from mixmatrix.registry.builtin import MAIN_MIXERS
@@ -67,7 +68,7 @@ def prepare(path, overrides, mixer="attention"):
 
 def fit(task, data, *callbacks, **options):
     train, reports = task.settings.train, []
-    monitor = Monitor(0, train.steps, train.passes, lambda event: reports.append(event.metrics))
+    monitor = Monitor(0, train.steps, Ranks(train), lambda event: reports.append(event.metrics))
     trainer = Trainer(
         accelerator="cpu",
         max_steps=train.steps,

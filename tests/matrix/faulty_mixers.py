@@ -1,7 +1,11 @@
 """Plugins that go wrong, each in its own way."""
 
 import faulthandler
+import os
+import signal
+import subprocess
 import sys
+from pathlib import Path
 
 from torch import nn
 
@@ -35,6 +39,34 @@ class Crashes(FailsAtStepThree):
 class Exits(FailsAtStepThree):
     def fail(self, x):
         sys.exit(0)
+
+
+@register_mixer("killed", reads_ahead=False)
+class Killed(FailsAtStepThree):
+    def fail(self, x):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+@register_mixer("hangs", reads_ahead=False)
+class Hangs(FailsAtStepThree):
+    def fail(self, x):
+        sleeper = subprocess.Popen(["sleep", "600"])
+        Path(os.environ["PID_FILE"]).write_text(str(sleeper.pid))
+        sleeper.wait()
+
+
+@register_mixer("kinks", reads_ahead=False)
+class HasNoGradient(FailsAtStepThree):
+    def fail(self, x):
+        return (0 * nn.Linear.forward(self, x)).sqrt()
+
+
+@register_mixer("tires", reads_ahead=False)
+class RaisesOnceTrained(FailsAtStepThree):
+    def fail(self, x):
+        if x.shape[1] == 17:
+            raise RuntimeError("only on the check's input")
+        return nn.Linear.forward(self, x)
 
 
 @register_mixer("diverges", reads_ahead=False)

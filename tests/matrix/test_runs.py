@@ -1,11 +1,13 @@
 """Real matrices: a process a cell, and a real MLflow store."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from process_helpers import is_running
 from task_helpers import build_task, describe
 from torch import nn
 
@@ -30,7 +32,7 @@ def store(tmp_path_factory):
 def run(store, request):
     def run_matrix(**flags):
         flags = {"preset": "smoke", "tasks": "text", "name": request.node.name, "store": store.given} | flags
-        return mixmatrix.run(**flags)
+        return mixmatrix.run(**flags, reuse=False)
 
     return run_matrix
 
@@ -121,7 +123,12 @@ def test_a_faulty_plugin_fails_its_own_cell_only(run, store, report):
         "raises": ("failed", "RuntimeError: a fault of the plugin's (faulty_mixers.py, line"),
         "crashes": ("failed", "SIGSEGV"),
         "exits": ("failed", "SystemExit"),
-        "diverges": ("diverged", "the training loss was nan by step 3"),
+        "killed": ("failed", "SIGKILL, most often for lack of memory"),
+        "diverges": (
+            "diverged",
+            "by step 3 of 4; the first layer whose output is not finite is model.decoder.blocks.0",
+        ),
+        "kinks": ("diverged", "whose gradient is not finite is model.decoder.blocks.1.slot.mixer.inner.inner.module"),
         "unbuildable": ("failed", "ZeroDivisionError: in __init__"),
         "pools": ("unsupported", "reads ahead"),
         "peeks": ("failed", "breaks the rule 'future'"),
@@ -137,6 +144,14 @@ def test_a_faulty_plugin_fails_its_own_cell_only(run, store, report):
     assert "train/loss" not in store.client.get_run(cells.run_id["peeks"]).data.metrics
     log = (artifacts(store, cells.run_id["raises"]) / "log.txt").read_text()
     assert "last words" in log and "Traceback" in log
+
+
+def test_a_cell_that_hangs_is_ended_with_all_that_it_started(run, store, tmp_path, monkeypatch):
+    monkeypatch.setenv("PID_FILE", str(tmp_path / "pid"))
+    hung, other = run(mixers="hangs,identity", plugins=[FAULTY], timeout="12s").itertuples()
+    assert (hung.status, other.status) == ("failed", "finished") and "time limit of 12 s" in hung.reason
+    assert re.search(r'faulty_mixers.py", line \d+ in fail', (artifacts(store, hung.run_id) / "log.txt").read_text())
+    assert not is_running(int((tmp_path / "pid").read_text()))
 
 
 def test_debug_raises_the_plugins_own_error(run, report):

@@ -14,7 +14,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from mixmatrix.tasks.coco.batch import Detections, Truth
-from mixmatrix.tasks.exact_rows import as_state, rows_of
+from mixmatrix.tasks.exact_rows import as_state, name_as_state, names_of, rows_of
 
 NAMES = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large")
 
@@ -25,13 +25,13 @@ class CocoAP(Metric):
     full_state_update = False
     objects: list[Tensor]  # image number, then the columns of `Truth.objects`
     found: list[Tensor]  # image number, category id, x, y, w, h, score
+    image_ids: list[Tensor]
 
     def __init__(self, category_of_label: Sequence[int | None]) -> None:
         super().__init__()
         self.category_of_label = np.array([math.nan if known is None else known for known in category_of_label])
-        self.image_ids: dict[int, int | str] = {}
-        self.add_state("objects", default=[], dist_reduce_fx="cat")
-        self.add_state("found", default=[], dist_reduce_fx="cat")
+        for name in ("objects", "found", "image_ids"):
+            self.add_state(name, default=[], dist_reduce_fx="cat")
 
     def update(self, detections: Detections, truths: Sequence[Truth]) -> None:
         scores, labels, corners = (values.cpu().numpy() for values in detections)
@@ -42,12 +42,13 @@ class CocoAP(Metric):
             is_a_category = ~np.isnan(found[:, 0]) | np.isnan(scores[row])
             for state, rows in ((self.objects, truth.objects), (self.found, found[is_a_category])):
                 state.append(as_state(truth.number, rows, self.device))
-            self.image_ids[truth.number] = truth.image_id
+            self.image_ids.append(name_as_state(truth.number, truth.image_id, self.device))
 
     def results(self) -> list[dict[str, Any]]:
         """In COCO's results format."""
+        image_ids = names_of(self.image_ids)
         return [
-            {"image_id": self.image_ids[int(image)], "category_id": int(category), "bbox": box, "score": score}
+            {"image_id": image_ids[int(image)], "category_id": int(category), "bbox": box, "score": score}
             for image, category, *box, score in rows_of(self.found).tolist()
         ]
 

@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 from torch import Tensor
 from torchmetrics import Metric
 
-from mixmatrix.tasks.exact_rows import as_state, rows_of
+from mixmatrix.tasks.exact_rows import as_state, name_as_state, names_of, rows_of
 from mixmatrix.tasks.nuscenes.batch import Detections
 from mixmatrix.tasks.nuscenes.classes import ATTRIBUTES, CLASSES, usual_attributes
 from mixmatrix.tasks.nuscenes.keyframes import Truth
@@ -26,13 +26,13 @@ class NuScenesScores(Metric):
     full_state_update = False
     verdicts: list[Tensor]  # the sample's number, then the columns of `judge`
     found: list[Tensor]  # the sample's number, label, attribute, score, centre, size, rotation and velocity
+    tokens: list[Tensor]
     true_counts: Tensor
     not_finite: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        self.tokens: dict[int, str] = {}
-        for name in ("verdicts", "found"):
+        for name in ("verdicts", "found", "tokens"):
             self.add_state(name, default=[], dist_reduce_fx="cat")
         self.add_state("true_counts", default=torch.zeros(len(CLASSES), dtype=torch.long), dist_reduce_fx="sum")
         self.add_state("not_finite", default=torch.tensor(0), dist_reduce_fx="sum")
@@ -49,7 +49,7 @@ class NuScenesScores(Metric):
             self.verdicts.append(as_state(truth.number, verdicts, self.device))
             self.found.append(as_state(truth.number, np.column_stack(fields), self.device))
             self.true_counts += torch.from_numpy(true_counts).to(self.device)
-            self.tokens[truth.number] = truth.token
+            self.tokens.append(name_as_state(truth.number, truth.token, self.device))
 
     def compute(self) -> dict[str, Tensor]:
         if self.not_finite:
@@ -58,15 +58,12 @@ class NuScenesScores(Metric):
         scores = summarise(verdicts[verdicts[:, 0].argsort(kind="stable"), 1:], self.true_counts.cpu().numpy())
         return {name: torch.tensor(value, dtype=torch.float64) for name, value in scores.items()}
 
-    def reset(self) -> None:
-        super().reset()
-        self.tokens = {}
-
     def results(self) -> dict[str, Any]:
         """As the evaluation server takes them: every sample is there, if only as an empty list."""
-        results: dict[str, list[Any]] = {self.tokens[number]: [] for number in sorted(self.tokens)}
+        tokens = names_of(self.tokens)
+        results: dict[str, list[Any]] = {tokens[number]: [] for number in sorted(tokens)}
         for number, label, attribute, score, x, y, z, length, width, height, *rest in rows_of(self.found).tolist():
-            token = self.tokens[int(number)]
+            token = tokens[int(number)]
             box = {
                 "translation": [x, y, z],
                 "size": [width, length, height],

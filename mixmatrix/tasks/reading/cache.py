@@ -20,7 +20,7 @@ def cache_root() -> Path:
     return Path(os.environ.get("MIXMATRIX_CACHE") or platformdirs.user_cache_dir("mixmatrix")).expanduser().resolve()
 
 
-def cached(kind: str, key: object, build: Callable[[Path], None]) -> Path:
+def cached(kind: str, key: object, build: Callable[[Path], object]) -> Path:
     """The folder that `build` fills for this key. It appears whole or not at all, and is built by one process."""
     folder = cache_root() / kind / digest(key)
     if not folder.exists():

@@ -35,8 +35,9 @@ def draw_surprise(windows: Sequence[Sequence[tuple[str, float]]], path: Path) ->
                 places.append((x, y))
     image = axes.imshow(shade, cmap="Oranges", vmin=0, vmax=MOST_BITS, aspect="auto")
     # As outlines in one collection: a thousand texts would take longer to lay out than a smoke cell takes to train.
-    style = {"offset_transform": axes.transData, "transform": figure.dpi_scale_trans, "color": "black", "linewidth": 0}
-    axes.add_collection(PathCollection(glyphs, offsets=np.reshape(places, (-1, 2)), **style), autolim=False)
+    letters = PathCollection(glyphs, offsets=np.reshape(places, (-1, 2)), offset_transform=axes.transData)
+    letters.set(transform=figure.dpi_scale_trans, color="black", linewidth=0)
+    axes.add_collection(letters, autolim=False)
     figure.colorbar(image, label="bits", fraction=0.08, pad=0.02)
     figure.savefig(path)
 

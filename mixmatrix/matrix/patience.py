@@ -1,0 +1,50 @@
+"""Wait out what passes: a full disk, a locked database, a server that is away."""
+
+import errno
+import re
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from mixmatrix.errors import UsageError, one_line
+
+Result = TypeVar("Result")
+
+LONGEST_WAIT = 3600  # seconds
+_PASSING_CODES = ("INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED")
+
+
+def patiently(
+    action: Callable[[], Result], what: str, tell: Callable[[str], None], most: float = LONGEST_WAIT
+) -> Result:
+    """`what` names the place that `action` writes to."""
+    started, pause = time.monotonic(), 0.0
+    while True:
+        try:
+            return action()
+        except Exception as error:
+            if not _may_pass(error):
+                raise
+            cause = without_credentials(one_line(error))[:300]
+            if time.monotonic() - started >= most:
+                raise UsageError(f"{what} cannot be reached or written ({cause}); mend that, and run again") from None
+            if not pause:
+                tell(f"waiting for {what}, which cannot be reached or written ({cause})")
+            time.sleep(pause := min(2 * pause + 0.5, 10))
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and (error.errno in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error))
+
+
+def without_credentials(text: str) -> str:
+    return re.sub(r"(?i)((?:password|pwd|token|secret)=)[^&;\s]+", r"\1***", re.sub(r"(?<=://)\S*@", "", text))
+
+
+def _may_pass(error: Exception) -> bool:
+    of_the_network = type(error).__module__.startswith(("requests.", "urllib3.")) and not _is_refusal(error)
+    return is_disk_full(error) or of_the_network or getattr(error, "error_code", None) in _PASSING_CODES
+
+
+def _is_refusal(error: Exception) -> bool:
+    return 400 <= getattr(getattr(error, "response", None), "status_code", 500) < 500

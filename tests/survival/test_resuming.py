@@ -1,0 +1,94 @@
+"""A cell that is stopped and goes on, against one that is left alone."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from mixmatrix import UsageError
+from mixmatrix.matrix.events import Measured, Notice
+from mixmatrix.matrix.plan import plan
+from mixmatrix.matrix.spec import read_matrix
+from mixmatrix.matrix.stopping import STOP, Stopped
+from mixmatrix.matrix.work.attempt import Attempt
+from mixmatrix.matrix.work.folder import CellFolder, JournalReader
+from mixmatrix.registry import builtin
+from mixmatrix.tasks.averaging import KeepBest
+
+HARDEST = {
+    "handwriting": {"train.ema": 0.9, "train.sam": 0.05, "train.keep_best": True, "train.validations": 3},
+    "text": {"train.micro_batch": 4, "train.validations": 3, "data.workers": 1},
+    "recall": {"model.dropout": 0.2, "train.validations": 6, "train.schedule": "cosine"},
+    "imagenet": {"augment.mixup": 0.8, "model.drop_path": 0.3, "train.repeats": 2},
+}
+
+
+def cell_of(task, scratch, **flags):
+    settings = {"train.steps": 6, **HARDEST.get(task, {})}
+    [cell] = plan(
+        read_matrix(None, {"preset": "smoke", "tasks": task, "mixers": "pom", "set": settings} | flags), scratch, False
+    )
+    return cell
+
+
+def attempt(cell, folder, stop_at=None):
+    notices = []
+
+    def watch(event):
+        notices.extend([event.text] if isinstance(event, Notice) else [])
+        STOP.asked |= isinstance(event, Measured) and event.step == stop_at
+
+    folder.prepare()
+    try:
+        return Attempt(cell, folder, 1, "test", live=True)(watch), notices
+    except Stopped:
+        return None, notices
+    finally:
+        STOP.asked = STOP.deferred = False
+
+
+def everything(folder):
+    saved = torch.load(folder.artifacts / "checkpoint.pt", weights_only=True)
+    weights = [leaf for leaf in tree_leaves((saved["weights"], saved["mixers"])) if isinstance(leaf, torch.Tensor)]
+    points = [(measured.step, measured.metrics) for measured, _ in JournalReader(folder.journal).news()]
+    return folder.outcome().metrics["score"], points, torch.cat([weight.flatten() for weight in weights]).tolist()
+
+
+@pytest.mark.parametrize("task", builtin.TASKS)
+def test_the_same_weights_curves_and_score(task, tmp_path):
+    cell, alone, broken = cell_of(task, tmp_path), CellFolder(tmp_path / "alone"), CellFolder(tmp_path / "broken")
+    attempt(cell, alone)
+    for step in (2, 3, 6) if task in ("handwriting", "text", "recall") else (3,):
+        assert attempt(cell, broken, stop_at=step)[0] is None
+        saved = torch.load(broken.checkpoint, weights_only=True)
+        assert saved["format"] == 1 and step - 1 <= saved["global_step"] <= step
+    assert f"step {saved['global_step']} of 6" in attempt(cell, broken)[1][0]
+    assert everything(broken) == everything(alone)
+    assert sorted(path.name for path in broken.path.glob("*.pt*")) == ["resume.pt"]
+
+
+def test_the_best_weights_outlive_an_interruption(tmp_path):
+    cell, folder = cell_of("handwriting", tmp_path), CellFolder(tmp_path / "cell")
+    attempt(cell, folder, stop_at=3)
+    (best := KeepBest()).load_state_dict(torch.load(folder.checkpoint, weights_only=True)["callbacks"]["KeepBest"])
+    assert best.step == 2 and best.weights
+
+
+def test_a_damaged_checkpoint_starts_again_and_a_later_one_is_refused(tmp_path):
+    cell, folder = cell_of("recall", tmp_path), CellFolder(tmp_path / "cell")
+    attempt(cell, folder, stop_at=3)
+    whole = folder.checkpoint.read_bytes()
+    torch.save(torch.load(folder.checkpoint, weights_only=True) | {"format": 2}, folder.checkpoint)
+    with pytest.raises(UsageError, match="later mixmatrix"):
+        attempt(cell, folder)
+    folder.checkpoint.write_bytes(whole[: len(whole) // 2])
+    outcome, notices = attempt(cell, folder)
+    assert outcome.status == "finished" and "cannot be read" in notices[0]
+
+
+def test_a_journal_line_that_was_cut_is_passed_over(tmp_path):
+    (path := tmp_path / "journal").write_text('\n[1, 9, {"a": 1.0}, 5]\n[2, 9, {"a"')
+    reader = JournalReader(path)
+    assert [measured.step for measured, _ in reader.news()] == [1]
+    with path.open("a") as file:
+        file.write('\n[1, 9, {"a": 1.0}, 7]\n[2, 9, {"a": NaN}, 8]\n')
+    assert [(measured.step, moment) for measured, moment in reader.news()] == [(2, 8)]
