@@ -10,7 +10,7 @@ import torch
 from reference import reference
 from sklearn.ensemble import ExtraTreesClassifier
 from sklearn.metrics import balanced_accuracy_score
-from task_helpers import describe
+from task_helpers import build_task, describe
 
 from mixmatrix import UsageError
 from mixmatrix.tasks.earth import survey
@@ -192,3 +192,13 @@ def test_no_single_date_of_the_sample_gives_the_class_away(load):
     best_date = max(score(lambda series, date=date: series[:, date]) for date in range(train[0].shape[1]))
     all_dates = score(lambda series: series[..., 6] - series[..., 2])
     assert best_date < 0.33 and all_dates > 0.45  # chance is 1 in 6
+
+
+@torch.no_grad()
+def test_patches_of_38_and_61_dates_load_into_one_batch_and_are_predicted_as_alone(write_pastis, load):
+    data = load(write_pastis(lengths=(38, 61)), {"model.window": 8, "model.max_dates": 72})
+    samples = [data.read(area) for area in data.info.splits["val"].areas]
+    assert sorted(len(sample.days) for sample in samples) == [38, 61]
+    task = build_task("earth", data.settings, data.info.facts).eval()
+    for together, sample in zip(task(data.collate(samples)), samples, strict=True):
+        torch.testing.assert_close(together, task(data.collate([sample]))[0], atol=1e-4, rtol=1e-4)

@@ -75,7 +75,10 @@ def describe_annotated(
     trained_on = splits["train"].hashes[splits["train"].rows]
     for split, part in splits.items():
         if not (part.objects[:, 7] == 0).any():
-            raise UsageError(f"the {split} split of {source.name} has no objects, crowd regions aside; add annotations")
+            raise UsageError(
+                f"the {split} split of {source.name} has no objects, crowd regions aside; add annotations to "
+                f"{part.listed.title}"
+            )
         if split != "train" and (copies := np.isin(part.hashes[part.rows], trained_on).sum()):
             notes.append(f"{split} images that are exact copies of training images: {copies}")
 

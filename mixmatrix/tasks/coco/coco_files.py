@@ -1,6 +1,7 @@
 """COCO's JSON, in the folder layouts of COCO itself and of the common labelling tools."""
 
 import json
+import os
 import re
 from collections import Counter
 from functools import partial
@@ -14,7 +15,7 @@ from mixmatrix.errors import UsageError
 from mixmatrix.tasks.coco.annotated import Listed
 from mixmatrix.tasks.reading.cache import cached, file_stamp
 from mixmatrix.tasks.reading.images import ImageFiles
-from mixmatrix.tasks.reading.sources import SPLIT_WORDS, files_by_split, is_hidden, read_text
+from mixmatrix.tasks.reading.sources import SPLIT_WORDS, files_by_split, find_file, is_hidden, read_text
 
 LAYOUT = "expected annotations/instances_train2017.json with train2017/, and the same for val, or one COCO file"
 Id = Annotated[int | str, Field(union_mode="left_to_right")]  # "7" and 7 are one image
@@ -122,12 +123,15 @@ def _image_files(root: Path, file: Path, split: str, names: list[str]) -> ImageF
     """From the first of the usual folders that holds them all."""
     words = [re.sub("^instances_", "", file.stem), *(word for word, meant in SPLIT_WORDS.items() if meant == split)]
     homes = dict.fromkeys([file.parent, root, *([file.parent.parent] if file.parent.name == "annotations" else [])])
-    places = [home / inner / word for word in (*words, "") for home in homes for inner in ("", "images", "data")]
+    places = [
+        find_file(home / inner, word) for word in (*words, "") for home in homes for inner in ("", "images", "data")
+    ]
     missing = {}
     for place in filter(Path.is_dir, places):
-        missing[place] = [name for name in names if not (place / name).is_file()]
+        paths = [find_file(place, name) for name in names]
+        missing[place] = [name for name, path in zip(names, paths, strict=True) if not os.path.isfile(path)]
         if not missing[place]:
-            return ImageFiles(place, [place / name for name in names])
+            return ImageFiles(place, paths)
     nearest = min(missing, key=lambda place: len(missing[place]))
     if PureWindowsPath(example := missing[nearest][0]).anchor:
         raise UsageError(f"{file} names {example}, which does not exist; give each file_name from the images' folder")

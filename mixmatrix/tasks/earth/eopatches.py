@@ -6,13 +6,15 @@ mask_timeless/NAME.npy      [H, W] or [H, W, 1], the labels
 mask/NAME.npy               [T, H, W, 1], optional
 """
 
+import unicodedata
 from dataclasses import replace
 from pathlib import Path
 
 from mixmatrix.errors import UsageError, unknown
 from mixmatrix.tasks.earth.scenes import Area, Found, Scene, parse_date, read_json, whole_area
 from mixmatrix.tasks.earth.settings import SeriesSettings
-from mixmatrix.tasks.reading.sources import entries, files_by_split, files_under
+from mixmatrix.tasks.reading.faults import read_each
+from mixmatrix.tasks.reading.sources import entries, files_by_split, files_under, same_name
 
 DATES, NAMES = "timestamps.json", "label_names.json"
 SERIES, LABELS, MASKS = "data", "mask_timeless", "mask"
@@ -22,10 +24,13 @@ HOLD_OUT_EVERY = 5
 def read_eopatches(root: Path, data: SeriesSettings) -> Found:
     """With no split named, few scenes are cut here; many are left whole, to be shared out by their contents."""
     folders = _folders(root)
-    groups = {split: [_area(folder, data) for folder in own] for split, own in files_by_split(root, folders).items()}
+    named = files_by_split(root, folders)
+    area_of = dict(zip(folders, read_each(lambda folder: _area(folder, data), folders, "scenes"), strict=True))
+    groups = {split: [area_of[folder] for folder in own] for split, own in named.items()}
     first, *others = (area.scene for areas in groups.values() for area in areas)
     for scene in others:
-        if (own := [path.name for path in scene.arrays]) != (usual := [path.name for path in first.arrays]):
+        usual = [path.name for path in first.arrays]
+        if (own := [same_name(path.name, usual) for path in scene.arrays]) != usual:
             raise UsageError(
                 f"{scene.arrays[0].parent} has {', '.join(own)}, and {first.arrays[0].parent} has {', '.join(usual)}; "
                 "every scene needs the same arrays"
@@ -88,7 +93,7 @@ def _chosen(folder: Path, name: str | None, setting: str) -> Path:
         raise UsageError(f"{folder} has no .npy file; it should hold the {setting}")
     if name is None and len(arrays) > 1:
         raise UsageError(f"{folder} has {', '.join(arrays)}; name the {setting} with --set data.{setting}=NAME")
-    name = next(iter(arrays)) if name is None else name.removesuffix(".npy")
+    name = next(iter(arrays)) if name is None else same_name(name.removesuffix(".npy"), arrays)
     if name not in arrays:
         raise UsageError(f"{folder}: {unknown('array', name, arrays)}")
     return arrays[name]
@@ -109,7 +114,8 @@ def _cut(areas: list[Area]) -> dict[str, list[Area]]:
 def _names(file: Path, encoding: str) -> dict[int, str]:
     given = read_json(file, encoding)
     try:
-        names = {int(label): " ".join(str(name or "").split()) for label, name in given.items()}
+        typed = {int(label): unicodedata.normalize("NFC", str(name or "")) for label, name in given.items()}
+        names = {label: " ".join(name.split()) for label, name in typed.items()}
     except (AttributeError, ValueError):
         names = None
     if names is None or len(names) < len(given) or any(isinstance(name, list | dict) for name in given.values()):

@@ -11,6 +11,7 @@ import numpy as np
 from mixmatrix.errors import UsageError
 from mixmatrix.tasks.earth.scenes import Area, Found, Scene, parse_date, read_json, whole_area
 from mixmatrix.tasks.earth.settings import FOLDS, SeriesSettings
+from mixmatrix.tasks.reading.faults import read_each
 
 METADATA, STATISTICS = "metadata.geojson", "NORM_S2_patch.json"
 VOID = 19
@@ -64,6 +65,7 @@ def read_pastis(root: Path, data: SeriesSettings) -> Found:
 
     folds: dict[int, list[Area]] = defaultdict(list)
     listed = set()
+    scenes: dict[Scene, int] = {}
     for number, properties in enumerate(_patches(root / METADATA, data.encoding), start=1):
         patch = _whole_number(properties, "ID_PATCH", f"{root / METADATA}, feature {number},")
         place = f"{root / METADATA}, patch {patch},"
@@ -80,7 +82,9 @@ def read_pastis(root: Path, data: SeriesSettings) -> Found:
             void=VOID,
             nodata=data.nodata,
         )
-        folds[fold].append(whole_area(scene, METADATA))
+        scenes[scene] = fold
+    for area in read_each(lambda scene: whole_area(scene, METADATA), scenes, "patches"):
+        folds[scenes[area.scene]].append(area)
     if empty := [fold for fold in FOLDS if fold not in folds]:
         raise UsageError(f"{root / METADATA} has no patch in fold {empty[0]}, and every run needs all five folds")
 
@@ -107,7 +111,7 @@ def _patches(file: Path, encoding: str) -> list[dict[str, Any]]:
 
 def _whole_number(properties: dict[str, Any], key: str, place: str) -> int:
     text = str(properties.get(key)).strip().removesuffix(".0")  # as GIS tools save a column of numbers
-    if not text.isdecimal():
+    if not text.isdecimal() or len(text) > 18:
         raise UsageError(f"{place} needs a whole number as its {key}, not {properties.get(key)!r:.40}")
     return int(text)
 
@@ -125,7 +129,7 @@ def _statistics(file: Path, encoding: str, bands: int) -> dict[int, np.ndarray]:
     given = read_json(file, encoding)
     try:
         table = np.array([[given[f"Fold_{fold}"][key] for key in ("mean", "std")] for fold in FOLDS], dtype=float)
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, TypeError, ValueError, OverflowError):
         table = np.empty(0)
     if table.shape != (len(FOLDS), 2, bands) or not np.isfinite(table).all() or (table[:, 1] <= 0).any():
         raise UsageError(

@@ -148,7 +148,9 @@ def _open_array(path: Path) -> np.ndarray:
         array = _mapped(path, status.st_size, status.st_mtime_ns)
     except FileNotFoundError:
         raise UsageError(f"{path} does not exist") from None
-    except (ValueError, EOFError) as error:
+    except OSError:
+        raise
+    except Exception as error:  # NumPy parses the header as Python, which raises many kinds
         raise UsageError(f"{path} is cut short, or is not an array of numbers from numpy.save ({error})") from error
     if array.dtype.kind not in "biuf" or array.size == 0:
         raise UsageError(f"{path} holds no real numbers: it is {array.dtype} of the shape {list(array.shape)}")

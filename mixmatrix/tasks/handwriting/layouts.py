@@ -89,7 +89,7 @@ def _read_iam(root: Path, file: Path, encoding: str) -> list[Entry]:
                 f"{file}, line {number}: expected IAM's 'a01-000u-00 ok 154 19 408 746 1663 91 A|MOVE'; if this is "
                 "a file of images and texts, give its path and not its folder's"
             )
-        image = images / found["series"] / found["form"] / f"{found['name']}.png"
+        image = find_image(images, f"{found['series']}/{found['form']}/{found['name']}.png")
         listed.append(Entry(image, (found["text"] or "").replace("|", " "), f"{file}, line {number}"))
     return listed
 

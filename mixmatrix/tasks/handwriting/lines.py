@@ -2,7 +2,6 @@
 
 import os
 import re
-import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from typing import NamedTuple
 from mixmatrix.errors import UsageError
 from mixmatrix.tasks.handwriting.transcripts import normalise
 from mixmatrix.tasks.reading.images import SUFFIXES, EncodedImages, ImageFiles
-from mixmatrix.tasks.reading.sources import entries, read_text, wrong_encoding
+from mixmatrix.tasks.reading.sources import entries, find_file, read_text, wrong_encoding
 
 TEXT_COLUMNS = ("text", "transcript", "transcription", "label", "sentence", "gt", "ground_truth", "ground truth")
 PAGE_COLUMNS = ("page", "form")
@@ -58,9 +57,7 @@ def is_image_name(name: str) -> bool:
 
 def find_image(folder: Path, name: str) -> Path:
     """`name` may have either kind of slash, and accents in either Unicode form. The result may not exist."""
-    name = name.replace("\\", "/")
-    spellings = [folder / name, *(folder / unicodedata.normalize(form, name) for form in ("NFC", "NFD"))]
-    return Path(os.path.normpath(next((path for path in spellings if os.path.isfile(path)), spellings[0])))
+    return Path(os.path.normpath(find_file(folder, name.replace("\\", "/"))))
 
 
 def count(notes: list[str], what: str, examples: Sequence[object]) -> None:

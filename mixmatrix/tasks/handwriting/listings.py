@@ -34,7 +34,7 @@ def read_listing(file: Path, data: LineDataSettings, notes: list[str]) -> list[t
     if file.suffix.lower() in (".xlsx", ".xls", ".ods", ".zip", ".tgz", ".gz") or is_image_name(file.name):
         raise UsageError(f"{file} is not a TSV or CSV file; save or unpack it as one, or give a folder")
     lines = read_rows(file, data.encoding)
-    delimiter = max(DELIMITERS, key=lambda mark: sum(_lists_an_image(line, mark) for line in lines))
+    delimiter = max(DELIMITERS, key=lambda mark: _fit(lines, mark))
     header, rows = _without_heading(file, _parse(file, lines, delimiter, data.quoted), notes)
     width = len(header) or max(2, min(map(len, rows.values())))
     for number, fields in rows.items():
@@ -78,6 +78,13 @@ def _image_field(fields: list[str]) -> int | None:
 
 def _lists_an_image(line: str, delimiter: str) -> bool:
     return delimiter in line and any(is_image_name(field.strip().strip('"')) for field in line.split(delimiter))
+
+
+def _fit(lines: list[str], delimiter: str) -> tuple[int, int]:
+    """The rows that list an image. Of equals, a delimiter that cuts inside quote marks, as `;` does "a;b", loses."""
+    rows = [line.split(delimiter) for line in lines if _lists_an_image(line, delimiter)]
+    names = [name for row in rows for field in row if is_image_name(name := field.strip().strip('"'))]
+    return len(rows), -sum('"' in name for name in names)
 
 
 def _parse(file: Path, lines: list[str], delimiter: str, quoted: bool | None) -> Rows:

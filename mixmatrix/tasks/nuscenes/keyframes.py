@@ -9,6 +9,7 @@ import numpy as np
 from mixmatrix.errors import UsageError
 from mixmatrix.tasks.nuscenes.classes import RACK
 from mixmatrix.tasks.nuscenes.tables import Index
+from mixmatrix.tasks.reading.sources import find_file
 
 POINT_BYTES = 20  # float32 x, y, z, intensity and ring
 OWN_ROOF = 1.0  # metres about the sensor; in earlier sweeps the vehicle's own points would leave a trail
@@ -50,7 +51,7 @@ class Keyframes:
 
         parts = []
         for age, (sweep, move) in enumerate(zip(chain, to_lidar @ chain["to_global"], strict=True)):
-            points = read_points(self.root / sweep["file"].decode())
+            points = read_points(find_file(self.root, sweep["file"].decode()))
             usable = is_finite(points)
             if age:
                 usable &= np.maximum(abs(points[:, 0]), abs(points[:, 1])) >= OWN_ROOF

@@ -1,6 +1,7 @@
 """Check a copy of nuScenes, divide it, and say what a reader of the score should know of it."""
 
 import functools
+import os
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,7 +22,7 @@ from mixmatrix.tasks.nuscenes.keyframes import (
 from mixmatrix.tasks.nuscenes.settings import SweepSettings
 from mixmatrix.tasks.nuscenes.tables import Index, find_tables
 from mixmatrix.tasks.reading.cache import cached, digest, file_digest, file_stamp, with_progress
-from mixmatrix.tasks.reading.sources import Source
+from mixmatrix.tasks.reading.sources import Source, find_file
 
 MINI_SCENES = 10
 
@@ -67,7 +68,7 @@ def _present_samples(root: Path, index: Index, data: SweepSettings) -> np.ndarra
     everything = np.arange(len(index.samples))
     chains = sweep_chains(index, everything, data.sweeps)
     needed = np.unique(chains)
-    absent = needed[[not (root / name).is_file() for name in _files(index, needed)]]
+    absent = needed[[not os.path.isfile(find_file(root, name)) for name in _files(index, needed)]]
     if not len(absent):
         return everything
     lacks = np.isin(chains, absent)
@@ -107,7 +108,7 @@ def _official_val(tables: Path, index: Index) -> frozenset[str]:
 
 def _survey(root: Path, names: list[str], notes: list[str]) -> str:
     """Reads every sweep, once for as long as none changes, and returns a hash of them all."""
-    paths = [root / name for name in names]
+    paths = [find_file(root, name) for name in names]
     file = cached("nuscenes-sweeps", file_stamp(paths), functools.partial(_read_through, paths)) / "survey.npy"
     points, broken, _ = np.load(file).T
     if (empty := np.flatnonzero(points == 0)).size:

@@ -17,6 +17,7 @@ from mixmatrix.tasks.reading.sources import entries
 
 VERSION = 1
 LONGEST_GAP = 1.5  # seconds between two annotations from which a velocity is still taken
+LARGEST = 2.0**62  # of any number: a timestamp then fits int64, and a square fits float32
 FIELDS = {
     "attribute": "name",
     "calibrated_sensor": "sensor_token translation rotation",
@@ -122,15 +123,18 @@ class _Table(dict[str, Row]):
     def numbers(self, rows: Sequence[Row], field: str, *shape: int) -> np.ndarray:
         try:
             values = np.array([row[field] for row in rows], np.float64).reshape(len(rows), *shape)
-            return np.asarray_chkfinite(values)
-        except (ValueError, TypeError):
+            np.asarray_chkfinite(values)
+        except (ValueError, TypeError, OverflowError):
             count = f"{shape[0]} finite numbers" if shape else "a finite number"
             raise UsageError(f"{self.path} has a {field} that is not {count}") from None
+        if (huge := values[abs(values) > LARGEST]).size:
+            raise UsageError(f"{self.path} has a {field} that is far too large: {huge[0]:g}")
+        return values
 
     def rotations(self, rows: Sequence[Row]) -> np.ndarray:
         """Matrices [n, 3, 3]."""
         quaternions = self.numbers(rows, "rotation", 4)
-        if not quaternions.any(1).all():
+        if not np.linalg.norm(quaternions, axis=1).all():
             raise UsageError(f"{self.path} has a rotation that is all zeros")
         return Rotation.from_quat(quaternions[:, [1, 2, 3, 0]]).as_matrix()
 
@@ -167,13 +171,17 @@ def _sweeps(tables: Path) -> tuple[np.ndarray, dict[str, int]]:
     if not sweeps:
         raise UsageError(f"{sweeps.path} has no record of the sensor LIDAR_TOP")
     rows = list(sweeps.values())
+    try:
+        files = [row["filename"].encode() for row in rows]
+    except UnicodeError as error:
+        raise UsageError(f"{sweeps.path} has a filename that is not text: {error}") from error
     used = {row["ego_pose_token"] for row in rows}
     poses = _Table(tables, "ego_pose", lambda row: row["token"] in used)
 
     vehicle = poses.poses([poses[row["ego_pose_token"]] for row in rows])
     place = {token: number for number, token in enumerate(sweeps)}
     array = columns(
-        file=[str(row["filename"]).encode() for row in rows],
+        file=files,
         microseconds=sweeps.numbers(rows, "timestamp").astype(np.int64),
         to_global=vehicle @ mounts.poses([mounts[row["calibrated_sensor_token"]] for row in rows]),
         vehicle=vehicle[:, :3, 3],

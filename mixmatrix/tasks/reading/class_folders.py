@@ -8,7 +8,7 @@ import numpy as np
 from mixmatrix.errors import UsageError
 from mixmatrix.tasks.reading.images import SUFFIXES, EncodedImages, ImageFiles
 from mixmatrix.tasks.reading.label_files import find_label_file, read_labels
-from mixmatrix.tasks.reading.sources import SPLIT_WORDS, entries, files_under
+from mixmatrix.tasks.reading.sources import SPLIT_WORDS, entries, files_under, same_name
 
 LAYOUT = "expected train/CLASS/IMAGE with val/CLASS/IMAGE, or CLASS/IMAGE alone, or parquet files"
 KAGGLE_IMAGENET = "ILSVRC/Data/CLS-LOC"
@@ -38,7 +38,8 @@ def read_class_folders(root: Path, label_file: str | None, encoding: str) -> Fou
     index = {name: number for number, name in enumerate(classes)}
     splits: dict[str, tuple[EncodedImages, np.ndarray]] = {}
     for split, paths in images.items():
-        names = class_of[split]
+        spelling = {name: name and same_name(name, index) for name in set(class_of[split])}
+        names = [spelling[name] for name in class_of[split]]
         if len(set(names)) == 1 and names[0] not in index:  # flat, or all in one folder such as images/
             given = Path(label_file).expanduser() if label_file and split == "val" else None
             file = given or find_label_file(root, folders[split], split)

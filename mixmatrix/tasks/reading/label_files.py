@@ -3,10 +3,10 @@
 import csv
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path, PureWindowsPath
 
-from mixmatrix.errors import UsageError
+from mixmatrix.errors import UsageError, one_line
 from mixmatrix.tasks.reading.images import SUFFIXES
 from mixmatrix.tasks.reading.sources import read_text
 
@@ -14,6 +14,7 @@ DEVKIT_TRUTH = "ILSVRC2012_devkit_t12/data/ILSVRC2012_validation_ground_truth.tx
 _IMAGE_HEADINGS = ("image", "imageid", "image_id", "file", "filename", "file_name", "path")
 _CLASS_HEADINGS = ("class", "label", "category", "wnid")
 _BOXES = re.compile(r"( \d+){4}( .*)?$")  # as in Kaggle's file, after the class
+_NUMBER = re.compile(r"\d{1,18}(\.0)?")  # pandas writes a column of floats as 3.0
 
 
 def find_label_file(root: Path, folder: Path, split: str) -> Path | None:
@@ -30,7 +31,11 @@ def read_labels(file: Path, images: Sequence[Path], classes: Sequence[str], enco
     if not file.is_file():
         raise UsageError(f"the label file {file} does not exist")
     lines = enumerate(read_text(file, encoding).split("\n"), start=1)
-    rows = {number: fields for number, line in lines if (fields := _fields(line))}
+    stems = {_plain(image.stem) for image in images}
+    try:
+        rows = {number: fields for number, line in lines if (fields := _fields(line, stems))}
+    except csv.Error as error:
+        raise UsageError(f"{file} cannot be read ({error}); each line must be 'IMAGE CLASS'") from error
     if all(len(fields) == 1 for fields in rows.values()):
         labels = _in_order(file, [fields[0] for fields in rows.values()], images, classes)
     else:
@@ -38,11 +43,11 @@ def read_labels(file: Path, images: Sequence[Path], classes: Sequence[str], enco
     return _class_names(file, labels, classes)
 
 
-def _fields(line: str) -> list[str]:
-    """Empty for a blank row. Without a delimiter, the first space ends the image's name."""
-    delimiter = next((mark for mark in "\t,;" if mark in line), None)
-    fields = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) if delimiter else line.split(None, 1)
-    fields = [field.strip() for field in fields]
+def _fields(line: str, stems: Collection[str]) -> list[str]:
+    """Cut at the delimiter that sets an image's name apart, since a class may hold another. Empty for a blank row."""
+    readings = [next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in "\t,;" if mark in line]
+    readings = [[field.strip() for field in fields] for fields in (*readings, line.split(None, 1))]
+    fields = next((fields for fields in readings if any(_stem(field) in stems for field in fields)), readings[0])
     return fields if any(fields) else []
 
 
@@ -52,9 +57,13 @@ def _by_name(file: Path, rows: dict[int, list[str]], images: Sequence[Path]) -> 
         twin = next(image for image in images if stems[_plain(image.stem)] != image)
         raise UsageError(f"{twin} and {stems[_plain(twin.stem)]} share a name, so {file.name} cannot tell them apart")
 
-    first, name_column, class_column = min(rows), 0, 1
-    if not any(_stem(field) in stems or Path(field).suffix.lower() in SUFFIXES for field in rows[first]):
-        header = [field.lower() for field in rows.pop(first)]
+    def names_an_image(fields: list[str]) -> bool:
+        return any(_stem(field) in stems or Path(field).suffix.lower() in SUFFIXES for field in fields)
+
+    start = next((number for number, fields in rows.items() if names_an_image(fields)), min(rows) + 1)
+    name_column, class_column = 0, 1
+    if above := [rows.pop(number) for number in list(rows) if number < start]:  # titles and comments, then a header
+        header = [field.lower() for field in above[-1]]
         name_column = next((header.index(word) for word in _IMAGE_HEADINGS if word in header), 0)
         class_column = next((header.index(word) for word in _CLASS_HEADINGS if word in header), name_column + 1)
 
@@ -63,8 +72,8 @@ def _by_name(file: Path, rows: dict[int, list[str]], images: Sequence[Path]) -> 
         name, label = (fields[column] if column < len(fields) else "" for column in (name_column, class_column))
         if _stem(name) not in stems:
             raise UsageError(
-                f"{file}, line {number}: there is no image {name!r} in {images[0].parent}; after at most one "
-                "header, each line must be 'IMAGE CLASS'"
+                f"{file}, line {number}: there is no image {name!r} in {images[0].parent}; below any headings, "
+                "each line must be 'IMAGE CLASS'"
             )
         if not label:
             raise UsageError(f"{file}, line {number}: {name} has no class; each line needs an image and its class")
@@ -100,7 +109,11 @@ def _in_order(file: Path, labels: list[str], images: Sequence[Path], classes: Se
         )
     from scipy.io import loadmat
 
-    wnids = {str(synset["ILSVRC2012_ID"]): synset["WNID"] for synset in loadmat(meta, simplify_cells=True)["synsets"]}
+    try:
+        synsets = loadmat(meta, simplify_cells=True)["synsets"]
+        wnids = {str(synset["ILSVRC2012_ID"]): str(synset["WNID"]) for synset in synsets}
+    except Exception as error:  # SciPy's parser raises many kinds
+        raise UsageError(f"{meta} cannot be read ({one_line(error)}); unpack the devkit again") from error
     return [wnids.get(label, f"devkit id {label}") for label in labels]
 
 
@@ -109,8 +122,8 @@ def _class_names(file: Path, labels: list[str], classes: Sequence[str]) -> list[
     labels = [_plain(label) if _plain(label) in known else _BOXES.sub("", _plain(label)) for label in labels]
     if set(labels) <= known.keys():
         return [known[label] for label in labels]
-    if all(label.isdecimal() for label in labels) and not any(name.isdecimal() for name in classes):
-        numbers = [int(label) for label in labels]
+    if all(map(_NUMBER.fullmatch, labels)) and not any(name.isdecimal() for name in classes):
+        numbers = [int(label.removesuffix(".0")) for label in labels]
         if min(numbers) == 0 and max(numbers) < len(classes):
             return [classes[number] for number in numbers]
         raise UsageError(
@@ -118,4 +131,6 @@ def _class_names(file: Path, labels: list[str], classes: Sequence[str]) -> list[
             f"in sorted order, from 0 to {len(classes) - 1}"
         )
     stranger = next(label for label in labels if label not in known)
-    raise UsageError(f"{file} has the class {stranger!r}, which is no training folder; those are like {classes[0]!r}")
+    raise UsageError(
+        f"{file} has the class {stranger[:200]!r}, which is no training folder; those are like {classes[0]!r}"
+    )

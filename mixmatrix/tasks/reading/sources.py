@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,6 +57,25 @@ def is_hidden(name: str) -> bool:
 
 def entries(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not is_hidden(path.name))
+
+
+def find_file(folder: Path, name: str) -> Path:
+    """`folder / name` as the disk spells it, since macOS stores accents decomposed. The result may not exist."""
+    if name.isascii() or os.path.exists(folder / name):
+        return folder / name
+    found = folder
+    for part in Path(name).parts:
+        spellings = [found / part, *(found / unicodedata.normalize(form, part) for form in ("NFC", "NFD"))]
+        found = next(filter(os.path.exists, spellings), spellings[0])
+    return found
+
+
+def same_name(name: str, known: Collection[str]) -> str:
+    """The known name that is `name` with its accents stored either way, or else `name`."""
+    if name in known:
+        return name
+    composed = unicodedata.normalize("NFC", name)
+    return next((other for other in known if unicodedata.normalize("NFC", other) == composed), name)
 
 
 def files_under(root: Path, suffixes: Collection[str] | None = None) -> list[Path]:

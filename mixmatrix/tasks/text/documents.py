@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from mixmatrix.errors import UsageError
 from mixmatrix.tasks.reading.cache import file_stamp
+from mixmatrix.tasks.reading.faults import counted
 from mixmatrix.tasks.reading.sources import Source, files_by_split, files_under, wrong_encoding
 from mixmatrix.tasks.reading.tables import Table, choose_column, open_tables, table_stamp
 from mixmatrix.tasks.text.settings import CorpusSettings
@@ -45,7 +46,7 @@ def open_corpus(source: Source, data: CorpusSettings) -> Corpus:
         raise UsageError(f"{root} holds no text; expected .txt, .jsonl or .parquet files, or .bin or .npy token shards")
     groups = files_by_split(root, files)
     return Corpus(
-        {split: functools.partial(_file_pieces, paths, data) for split, paths in groups.items()},
+        {split: functools.partial(_file_pieces, paths, files, data) for split, paths in groups.items()},
         {split: file_stamp(paths) for split, paths in groups.items()},
         (f"files passed over as not being text: {len(others)}, such as {others[0].name}",) if others else (),
     )
@@ -60,21 +61,33 @@ def _table_pieces(table: Table, column: str | None) -> Iterator[Piece]:
         yield from (Piece(text, True) for text in batch[column] if text)
 
 
-def _file_pieces(paths: list[Path], data: CorpusSettings) -> Iterator[Piece]:
+def _file_pieces(paths: list[Path], every_file: list[Path], data: CorpusSettings) -> Iterator[Piece]:
     for path in paths:
-        try:
-            with path.open(encoding=data.encoding) as file:
-                if path.suffix.lower() in JSON_LINES:
-                    rows = (_row_text(line, f"{path}, line {n}", data) for n, line in enumerate(file, 1))
-                    yield from (Piece(text, True) for text in rows if text)
-                    continue
-                # Cut at line ends, where a tokenizer would cut anyway.
-                for number, text in enumerate(iter(lambda: file.read(_PIECE) + file.readline(_PIECE), "")):
-                    if "\0" in text:  # binary, or UTF-16 with no byte-order mark
-                        raise wrong_encoding(path, data.encoding)
-                    yield Piece(text, number == 0)
-        except UnicodeError as error:
-            raise wrong_encoding(path, data.encoding) from error
+        for piece in _pieces_or_faults(path, data):
+            if isinstance(piece, UsageError):
+                found = (each for file in every_file for each in _pieces_or_faults(file, data))
+                raise counted(piece, sum(isinstance(each, UsageError) for each in found), "documents")
+            yield piece
+
+
+def _pieces_or_faults(path: Path, data: CorpusSettings) -> Iterator[Piece | UsageError]:
+    try:
+        with path.open(encoding=data.encoding) as file:
+            if path.suffix.lower() in JSON_LINES:
+                for number, line in enumerate(file, 1):
+                    try:
+                        if text := _row_text(line, f"{path}, line {number}", data):
+                            yield Piece(text, True)
+                    except UsageError as fault:
+                        yield fault
+                return
+            # Cut at line ends, where a tokenizer would cut anyway.
+            for number, text in enumerate(iter(lambda: file.read(_PIECE) + file.readline(_PIECE), "")):
+                if "\0" in text:  # binary, or UTF-16 with no byte-order mark
+                    raise UnicodeError
+                yield Piece(text, number == 0)
+    except UnicodeError:
+        yield wrong_encoding(path, data.encoding)
 
 
 def _row_text(line: str, place: str, data: CorpusSettings) -> str:

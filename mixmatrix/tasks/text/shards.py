@@ -9,6 +9,7 @@ import numpy as np
 
 from mixmatrix.errors import UsageError, one_line
 from mixmatrix.tasks.reading.cache import cached, digest, file_digest, file_stamp, with_progress
+from mixmatrix.tasks.reading.faults import read_each
 from mixmatrix.tasks.reading.sources import files_by_split
 from mixmatrix.tasks.text.settings import CorpusSettings
 from mixmatrix.tasks.text.tokenizer import Tokenizer
@@ -24,11 +25,12 @@ def read_shards(root: Path, files: list[Path], tokenizer: Tokenizer, data: Corpu
     groups = files_by_split(root, files)
     if len(groups) == 1:
         raise UsageError(f"token shards need a validation split: put train or val in the name of each file in {root}")
-    splits = {split: [_shard(path, tokenizer) for path in paths] for split, paths in sorted(groups.items())}
+    shard_of = {shard.path: shard for shard in read_each(lambda path: _shard(path, tokenizer), files, "shards")}
+    splits = {split: [shard_of[path] for path in paths] for split, paths in sorted(groups.items())}
 
     def measure(folder: Path) -> None:
-        for shard in with_progress(list(itertools.chain(*splits.values())), "checking shards"):
-            _check_vocabulary(shard, tokenizer, data.tokenizer)
+        shards = with_progress(list(itertools.chain(*splits.values())), "checking shards")
+        read_each(lambda shard: _check_vocabulary(shard, tokenizer, data.tokenizer), shards, "shards")
         scored = {split: _scored(splits[split], tokenizer, data.eval_bytes) for split in splits if split != "train"}
         contents = {split: [file_digest(path) for path in paths] for split, paths in sorted(groups.items())}
         record = {"scored": scored, "fingerprint": digest(tokenizer.size, scored, contents)}
@@ -50,8 +52,10 @@ def _shard(path: Path, tokenizer: Tokenizer) -> Shard:
     size = path.stat().st_size
     if path.suffix.lower() == ".npy":
         try:
-            array = np.load(path, mmap_mode="r")
-        except (ValueError, EOFError) as error:
+            array = np.lib.format.open_memmap(path, mode="r")
+        except OSError:
+            raise
+        except Exception as error:  # NumPy parses the header as Python, which raises many kinds
             raise UsageError(f"{path} is not a NumPy array ({one_line(error)}); write or download it again") from error
         if array.ndim != 1 or array.dtype.kind not in "ui":
             raise UsageError(f"{path} holds {array.dtype} of shape {array.shape}; a shard is one row of whole numbers")
