@@ -180,7 +180,7 @@ class Matrix(_Strict):
 
 
 def read_matrix(file: str | os.PathLike[str] | None, flags: Mapping[str, Any]) -> Matrix:
-    """A flag replaces the file's value, except that `plugins`, `data`, `set`, `sweep`, `margin` and `slurm` add to it."""
+    """A flag replaces the file's value, but `plugins`, `data`, `set`, `sweep`, `margin` and `slurm` add to it."""
     given = validated(Matrix, flags, "arguments")
     if file is None:
         return given

@@ -95,8 +95,7 @@ def _fit_and_score(task: Task, data: TaskData, monitor: Monitor, resumption: Res
         enable_model_summary=False,
     )
     if resumption.step and monitor.ranks.rank == 0:
-        print(going_on := f"goes on from its checkpoint at step {resumption.step} of {monitor.steps}")
-        monitor.emit(Notice(going_on))
+        monitor.emit(Notice(f"goes on from its checkpoint at step {resumption.step} of {monitor.steps}"))
     try:
         if monitor.steps:
             trainer.fit(task, datamodule=data, ckpt_path=resumption.path if resumption.step else None)

@@ -1,6 +1,7 @@
 """PoM on a CPU: a tile of tokens at a time, so that the work between its projections stays in the cache.
 
-For the backward pass it keeps the two projections, z and g, and recomputes the rest.
+For the backward pass it keeps the two projections, z and g, and recomputes the rest. A `spare` one may be
+overwritten.
 """
 
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from mixmatrix.mixers.layout import Layout
 from mixmatrix.mixers.means import RunningSum, token_sums
@@ -32,11 +34,11 @@ def mix_in_tiles(pom: "PoM", x: Tensor, layout: Layout, past: RunningSum | None)
 
     def features(tokens: Tensor) -> Tensor:
         z = pom.feature(tokens)
-        return _Polynomial.apply(z, alpha) if torch.is_grad_enabled() else _polynomial(z, alpha)
+        return _Polynomial.apply(z, alpha) if torch.is_grad_enabled() else _polynomial(z, alpha, spare=True)
 
-    def read(tokens: Tensor, mean: Tensor) -> Tensor:
-        gated_output = _GatedOutput.apply if torch.is_grad_enabled() else _gated_output
-        return gated_output(pom.select(tokens), mean, pom.out.weight, pom.out.bias)
+    def read(tokens: Tensor, mean: Tensor | None, weight: Tensor = pom.out.weight) -> Tensor:
+        arguments = pom.select(tokens), mean, weight, pom.out.bias
+        return _GatedOutput.apply(*arguments) if torch.is_grad_enabled() else _gated_output(*arguments, spare=True)
 
     output, states = _Output(x), []
     if not pom.site.causal:
@@ -45,15 +47,18 @@ def mix_in_tiles(pom: "PoM", x: Tensor, layout: Layout, past: RunningSum | None)
             mean = sum(totals[1:], totals[0]) / (
                 context.shape[1] if keep is None else keep.sum(1).clamp(min=1)[:, None, None]
             )
+            # One sample's state is one vector, which the output matrix can take in. Half precision would lose it.
+            folds = len(queries) == 1 and mean.dtype == x.dtype and not torch.is_autocast_enabled("cpu")
+            reading = (None, pom.out.weight * mean[0]) if folds and x.shape[1] > 2 * x.shape[2] else (mean,)
             for (tile,) in _cut(TILE, 1, queries):
-                output.add(read(tile, mean))
+                output.add(read(tile, *reading))
         return output.whole(), None
 
     for queries, keep, total, seen in _cut(samples, 0, x, layout.keep, *(past or (None, None))):
         state = past and RunningSum(total, seen)
         for tile, real in _cut(_span(x, layout, pom.site.causal is True), 1, queries, keep):
             sums = token_sums(features(tile), tile, Layout(keep=real, block=layout.block), pom.site.causal, state)
-            output.add(read(tile, sums.mean))
+            output.add(read(tile, sums.mean if sums.total.requires_grad else sums.total.div_(sums.count.clamp(min=1))))
             state = sums.state
         states.append(state)
     return output.whole(), RunningSum(*(_joined(parts) for parts in zip(*states, strict=True)))
@@ -89,7 +94,7 @@ class _Output:
 def _span(x: Tensor, layout: Layout, by_token: bool) -> int:
     """A tile ends with a block, and where padding moves the blocks' ends there is only one."""
     if by_token:
-        return TILE
+        return 2 * TILE  # since it takes more operations
     return max(TILE // layout.block, 1) * layout.block if layout.block and layout.keep is None else x.shape[1]
 
 
@@ -104,8 +109,12 @@ def _joined(parts: Any) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def _polynomial(z: Tensor, alpha: Tensor) -> Tensor:
-    u = wide(F.leaky_relu(z, SLOPE).clamp_(LOWEST, HIGHEST))
+def _activate(z: Tensor, spare: bool = False) -> Tensor:
+    return wide(F.leaky_relu(z, SLOPE, inplace=spare).clamp_(LOWEST, HIGHEST))
+
+
+def _polynomial(z: Tensor, alpha: Tensor, spare: bool = False) -> Tensor:
+    u = _activate(z, spare)
     return _horner(u, alpha).mul_(u) if len(alpha) > 1 else u * alpha[0]
 
 
@@ -124,34 +133,50 @@ class _Polynomial(torch.autograd.Function):
         return _polynomial(z, alpha)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, df: Tensor) -> tuple[Tensor, Tensor]:
         z, alpha = ctx.saved_tensors
-        leaky = F.leaky_relu(z, SLOPE)
-        u, term, dalpha = wide(leaky.clamp(LOWEST, HIGHEST)), df, []
-        for _ in alpha:
-            term = term * u
-            dalpha.append(term.sum((0, 1)))
-        du = df * _horner(u, alpha * torch.arange(1, len(alpha) + 1)[:, None])
+        u, slopes = _activate(z), (alpha * torch.arange(1, len(alpha) + 1)[:, None])[:, None, None]
+        if df.stride(1) == 0:  # the same for all of a sample's tokens, so it is a factor of the coefficients
+            df, du = df[:, :1], _horner(u, slopes * df[:, :1])
+            dalpha = [(df * power.sum(1, True)).sum((0, 1)) for power in _powers(u, u, len(alpha))]
+        else:
+            du = _horner(u, slopes).mul_(df) if len(alpha) > 1 else slopes[0] * df
+            dalpha = [term.sum((0, 1)) for term in _powers(df * u, u, len(alpha))]
         just_over = 1 + torch.finfo(z.dtype).eps  # `clamp` passes a gradient at its bounds, and `hardtanh` does not
-        dz = aten.hardtanh_backward(du.to(z.dtype), leaky, LOWEST * just_over, HIGHEST * just_over)
-        return aten.leaky_relu_backward(dz, z, SLOPE, False), torch.stack(dalpha)
+        dz = du.to(z.dtype).expand_as(z).contiguous()
+        aten.hardtanh_backward(dz, z, LOWEST / SLOPE * just_over, HIGHEST * just_over, grad_input=dz)
+        return aten.leaky_relu_backward(dz, z, SLOPE, False, grad_input=dz), torch.stack(dalpha)
 
 
-def _gated_output(g: Tensor, mean: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return F.linear(F.hardsigmoid(g).mul_(mean), weight, bias)
+def _powers(first: Tensor, u: Tensor, count: int) -> Iterator[Tensor]:
+    """first, first u, first u^2, ..., each in the memory of the one before, unless that is `u`."""
+    for _ in range(count - 1):
+        yield first
+        first = first * u if first is u else first.mul_(u)
+    yield first
+
+
+def _gated_output(g: Tensor, mean: Tensor | None, weight: Tensor, bias: Tensor | None, spare: bool = False) -> Tensor:
+    s = F.hardsigmoid(g, inplace=spare)
+    return F.linear(s if mean is None else s.mul_(mean), weight, bias)
 
 
 class _GatedOutput(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, g: Tensor, mean: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, g: Tensor, mean: Tensor | None, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(g, mean, weight)
         return _gated_output(g, mean, weight, bias)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        g, mean, weight = ctx.saved_tensors
-        dy = dy.contiguous()
-        s, dgated = F.hardsigmoid(g), wide(dy @ weight.to(dy.dtype))
-        dg = aten.hardsigmoid_backward((dgated * mean).to(g.dtype), g)
-        dweight = dy.flatten(0, 1).T @ (s * mean).to(dy.dtype).flatten(0, 1) if ctx.needs_input_grad[2] else None
-        return dg, (dgated * s).sum_to_size(mean.shape), dweight, dy.sum((0, 1)) if ctx.needs_input_grad[3] else None
+        (g, mean, weight), dy, dmean = ctx.saved_tensors, dy.contiguous(), None
+        gated, dg = F.hardsigmoid(g), dy @ weight.to(dy.dtype)
+        if mean is not None:
+            dmean = (wide(dg) * gated).sum_to_size(mean.shape)
+            gated.mul_(mean)
+            dg.mul_(mean)
+        dweight = dy.flatten(0, 1).T @ gated.to(dy.dtype).flatten(0, 1) if ctx.needs_input_grad[2] else None
+        aten.hardsigmoid_backward(dg, g, grad_input=dg)
+        return dg, dmean, dweight, dy.sum((0, 1)) if ctx.needs_input_grad[3] else None

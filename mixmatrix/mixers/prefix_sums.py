@@ -7,7 +7,7 @@ from torch import Tensor
 from mixmatrix.mixers.tokens import full_precision
 from mixmatrix.mixers.tuned import tuned_for
 
-CHUNK = 16
+CHUNK = 8
 
 
 def prefix_sums(f: Tensor, start: Tensor | None = None) -> tuple[Tensor, Tensor]:

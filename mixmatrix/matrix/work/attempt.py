@@ -37,6 +37,8 @@ class Attempt:
         def record(event: Event) -> None:
             if isinstance(event, Measured) and rank == 0:
                 journal.add(event)
+            if isinstance(event, Notice) and not self.live:
+                print(event.text)  # into its log
             if self.live or not isinstance(event, Measured):  # the pipe must not fill while the command is waiting
                 emit(event)
 

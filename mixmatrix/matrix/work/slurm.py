@@ -1,5 +1,6 @@
 """The executor that sends cells to Slurm, as a job array through submitit."""
 
+import contextlib
 import shutil
 import time
 from collections import defaultdict
@@ -39,6 +40,7 @@ class OnSlurm(Executor):
         self.logs, self.options, self.at_once, self.limit = work / "slurm", options, at_once, limit
         self.jobs: dict[CellFolder, str] = {}
         self.missed: set[CellFolder] = set()  # at the last question; a shared disk can be slow to show an outcome
+        self.ended: list[str] = []
         self.asked_at = time.monotonic()
 
     def room(self) -> int:
@@ -77,6 +79,10 @@ class OnSlurm(Executor):
         for folder in list(self.jobs):
             self._end(folder, INTERRUPTED, handle)
 
+    def __exit__(self, *_: object) -> None:
+        for path in [path for job in self.ended for path in self.logs.glob(f"{job}_*")]:
+            path.unlink(missing_ok=True)
+
     def _resources(self, cell: Cell) -> dict[str, Any]:
         train = cell.settings["train"]
         cpus = train["devices"] * ((train["threads"] or 1) + cell.settings["data"]["workers"])
@@ -93,7 +99,7 @@ class OnSlurm(Executor):
             array_parallelism=self.at_once or LARGEST_ARRAY,
             stderr_to_stdout=True,
             additional_parameters={name.replace("-", "_"): value for name, value in resources.items()} | {"wckey": ""},
-            srun_args=[f"--cpus-per-task={resources['cpus-per-task']}"],
+            srun_args=[f"--cpus-per-task={resources['cpus-per-task']}", f"--wait={GRACE}"],  # for a node left alone
             setup=[
                 "unset MLFLOW_TRACKING_URI MLFLOW_TRACKING_PASSWORD MLFLOW_TRACKING_TOKEN",
                 "export PYTHONSAFEPATH=1",
@@ -111,11 +117,9 @@ class OnSlurm(Executor):
         say(f"sent {len(jobs)} cells to Slurm as job {jobs[0].job_id.partition('_')[0]}")
 
     def _end(self, folder: CellFolder, outcome: Outcome, handle: Handle) -> None:
-        job = self.jobs.pop(folder)
-        with folder.log.open("ab") as log:
-            for path in sorted(self.logs.glob(f"{job}_*")):
-                log.write(path.read_bytes() if path.name.endswith("_log.out") else b"")
-                path.unlink(missing_ok=True)
+        self.ended.append(job := self.jobs.pop(folder))
+        with contextlib.suppress(OSError), folder.log.open("ab") as log:  # the outcome matters more, on a full disk
+            log.writelines(path.read_bytes() for path in sorted(self.logs.glob(f"{job}_*_log.out")))
         handle(folder, outcome)
 
 

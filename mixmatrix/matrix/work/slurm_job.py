@@ -36,12 +36,13 @@ class SlurmJob:
 
         for number in (signal.SIGTERM, signal.SIGUSR2):  # pre-emption, and the warning that its time is nearly up
             signal.signal(number, take)
+        signal.signal(signal.SIGCONT, signal.SIG_DFL)
         job, restarts = submitit.JobEnvironment(), int(os.environ.get("SLURM_RESTART_COUNT", 0))
         if not self._is_wanted(job.job_id):
             return
         cores = min(int(os.environ.get("SLURM_CPUS_PER_TASK", usable_cores())), usable_cores())
         attempt, began = Attempt(self.cell, self.folder, cores, f"{job.job_id}-{restarts}", job.node), self._saved_at()
-        outcome = attempt.supervise(print, self.limit)
+        outcome = attempt.supervise(lambda notice: None, self.limit)
 
         # Another node may have had the signal first.
         if outcome.status == "failed" and not received and job.num_nodes > 1:
@@ -52,7 +53,8 @@ class SlurmJob:
                     slurm("scontrol", "requeue", job.job_id)
                 return
             outcome = Outcome("failed", "its Slurm job's time ends before a step does; raise --slurm time=")
-        patiently(lambda: self.folder.conclude(outcome), "the disk", print, math.inf)
+        if outcome.status == "failed" and job_of(self.folder) == job.job_id:  # any other outcome is written already
+            patiently(lambda: self.folder.conclude(outcome), "the disk", print, math.inf)
 
     def _is_wanted(self, job_id: str) -> bool:
         """If the command died between submitting the job and noting it, a later one has submitted another."""
