@@ -21,18 +21,20 @@ def first_bad_output(model: nn.Module, run: Callable[[], object]) -> str:
 
 
 def first_bad_gradient(model: nn.Module, run: Callable[[], object], weights: Collection[str]) -> str:
-    """The backward pass reaches first the layer that ran last. `weights` are those whose gradient is not finite."""
+    """The backward pass reaches first the layer that started last. `weights` are those whose gradient is not finite."""
     owners = {name.rpartition(".")[0] for name in weights}
     path = next((path for path in reversed(_replay(model, run)[0]) if path in owners), min(owners))
     return f"going backwards, the first layer whose gradient is not finite is {_named(model, path)}"
 
 
 def _replay(model: nn.Module, run: Callable[[], object]) -> tuple[list[str], str]:
-    """The layers in the order in which they return, up to the first whose output is not finite, and that one."""
+    """The layers in the order in which they start, up to the first whose output is not finite, and that one."""
     order: list[str] = []
 
-    def watch(path: str, module: nn.Module, args: Any, output: Any) -> None:
+    def note(path: str, module: nn.Module, args: Any) -> None:
         order.append(path)
+
+    def watch(path: str, module: nn.Module, args: Any, output: Any) -> None:
         values = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
         if not all(value.isfinite().all() for value in values):
             raise _Found(_named(model, path))
@@ -40,6 +42,7 @@ def _replay(model: nn.Module, run: Callable[[], object]) -> tuple[list[str], str
     culprit = ""
     with contextlib.ExitStack() as hooks, torch.no_grad(), torch.compiler.set_stance("force_eager"):
         for path, module in model.named_modules():
+            hooks.enter_context(module.register_forward_pre_hook(functools.partial(note, path)))
             hooks.enter_context(module.register_forward_hook(functools.partial(watch, path)))
         try:
             run()

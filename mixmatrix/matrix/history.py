@@ -41,15 +41,16 @@ def standing_runs(cells: Sequence[Cell], earlier: Sequence[Record]) -> set[str]:
 
 
 def why_superseded(cells: Sequence[Cell], superseded: Sequence[Record]) -> list[str]:
-    """A line for each task or mixer whose finished runs no longer stand."""
+    """A line for each task or mixer whose finished or cut-off runs no longer stand."""
     setups = {cell.setup.column: cell.setup for cell in cells}
     contenders = {cell.contender.label: cell.contender for cell in cells}
     reasons = {}
     for record in superseded:
         setup, contender = setups.get(record.column), contenders.get(record.label)
-        if record.status == "finished" and setup and setup.identity != record.setup:
+        has_work = record.status == "finished" or record.tags.get("resumable") == "true"
+        if has_work and setup and setup.identity != record.setup:
             reasons[record.column, ""] = f"{record.column}: {', '.join(_setup_changes(record, setup))}"
-        elif record.status == "finished" and contender and contender.identity != record.contender:
+        elif has_work and contender and contender.identity != record.contender:
             reasons["", record.label] = f"{record.label}: {_contender_change(record, contender)}"
     return list(reasons.values())
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from mixmatrix.errors import UsageError
+from mixmatrix.errors import UsageError, unknown
 from mixmatrix.matrix.spec import Entry, Matrix, file_values, merged
 from mixmatrix.matrix.validation import Invalid, validated
 from mixmatrix.registry import builtin
@@ -49,14 +49,19 @@ class _Search:
         matrix = merged(Matrix.model_validate(sound), self.path, given)
         if any(plugin.startswith("run:") for plugin in matrix.plugins):
             return self.found
+        usual_tasks = list(builtin.CORE_TASKS)
         for plugin in matrix.plugins:
             with self._at("plugins"):
-                self.found += [f"plugins: {problem}" for problem in load_plugins([plugin]).problems]
+                loaded = load_plugins([plugin])
+                self.found += [f"plugins: {problem}" for problem in loaded.problems]
+                usual_tasks += loaded.tasks
 
         numbers = list(entries) if entries and not given.mixers else range(len(matrix.mixers or ()))
         known = [entry for n, entry in zip(numbers, matrix.mixers or (), strict=True) if self._has_mixers(n, entry)]
-        tasks = [task for task in matrix.tasks or builtin.CORE_TASKS if self._has_task(task)]
+        tasks = [task for task in matrix.tasks or usual_tasks if self._has_task(task)]
         unchecked = {"all"} & {*(matrix.tasks or ()), *(entry.name for entry in matrix.mixers or ())}
+        self._labels(matrix)
+        self._data(matrix)
         if not unchecked:
             self._settings(matrix, tasks, known if matrix.mixers else [Entry(name=name) for name in MIXERS.names()])
         return list(dict.fromkeys(self.found))
@@ -87,8 +92,26 @@ class _Search:
             return task != "all" and bool(TASKS.get(task))
         return False
 
+    def _labels(self, matrix: Matrix) -> None:
+        labels = [entry.label for entry in matrix.mixers or () if entry.label]
+        self.found += [f"mixers: the label {label!r} is given twice" for label in labels if labels.count(label) > 1]
+        known = {*labels, *MIXERS.names()}
+        if matrix.baseline and not set("[+") & set(matrix.baseline) and matrix.baseline not in known:
+            self.found.append(
+                f"baseline: {unknown('label', matrix.baseline, known & {*matrix.names, builtin.BASELINE})}"
+            )
+
+    def _data(self, matrix: Matrix) -> None:
+        from mixmatrix.tasks.reading.sources import locate
+        from mixmatrix.tasks.settings import DataSettings
+
+        for task, place in matrix.data.items():
+            with self._at(f"data.{task}"):
+                if task in builtin.TASKS:  # a plugin may mean something else by it
+                    locate(DataSettings(path=place), "", Path)
+
     def _settings(self, matrix: Matrix, tasks: list[str], entries: list[Entry]) -> None:
-        from mixmatrix.matrix.setups import FOLD, SIZE, check_setting, resolve_settings, task_class
+        from mixmatrix.matrix.setups import FOLD, check_setting, resolve_settings, task_class
         from mixmatrix.registry.options import check_option
 
         for task in tasks:
@@ -107,7 +130,7 @@ class _Search:
             with self._at(f"{section}.{key}"):
                 if scope in mixers:
                     check_option(MIXERS.get(mixers[scope]), option, value)
-                elif tasks and key.partition(".")[0] not in misspelt and not key.endswith((FOLD, SIZE)):
+                elif tasks and key.partition(".")[0] not in misspelt and not key.endswith(FOLD):
                     check_setting(tasks, key, value)
         for section, by_task in (("data", matrix.data), ("margin", matrix.margin)):
             for task in by_task.keys() - {"all", *tasks, *misspelt}:

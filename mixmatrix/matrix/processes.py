@@ -1,5 +1,6 @@
 """Run each piece of work in a process of its own, forked from a server that has the heavy imports loaded."""
 
+import atexit
 import contextlib
 import faulthandler
 import functools
@@ -143,6 +144,16 @@ def start_server(tasks: Sequence[str], modules: Sequence[str] = PRELOAD) -> None
             forkserver.ensure_running()
 
 
+@atexit.register
+def _end_server() -> None:
+    """Left to itself it would outlive the command by the seconds that it takes to unload its libraries."""
+    server = forkserver._forkserver._forkserver_pid  # type: ignore[attr-defined]
+    with contextlib.suppress(ChildProcessError):
+        if server and os.waitpid(server, os.WNOHANG)[0] == 0:
+            os.kill(server, signal.SIGKILL)
+            os.waitpid(server, 0)
+
+
 def run_works(works: Sequence[Work], handle: Handle, jobs: int | None) -> None:
     """`jobs` at a time, or with None in this process."""
     if jobs is None:
@@ -242,7 +253,7 @@ def _child(work: Work, connection: Connection, environment: dict[str, str], lead
         os.dup2(log.fileno(), 2)
     sys.stdout = sys.stderr = io.TextIOWrapper(_Log(2, "w", closefd=False), errors="replace", write_through=True)
     faulthandler.enable()
-    faulthandler.register(signal.SIGUSR1, all_threads=False)
+    faulthandler.register(signal.SIGUSR1)
     sending = threading.Lock()
 
     def emit(event: Event) -> None:

@@ -5,7 +5,7 @@ import math
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -119,13 +119,10 @@ def _seconds(value: Any) -> float:
     return float(found[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[found[2][0]]
 
 
-def _one_of(kind: str, *choices: str) -> Callable[[Any], Any]:
-    def check(value: Any) -> Any:
-        if value not in choices:
-            raise ValueError(unknown(kind, value, choices))
-        return value
-
-    return check
+def _executor(name: Any) -> Any:
+    if name not in (known := ("local", "slurm")):
+        raise ValueError(unknown("executor", name, known))
+    return name
 
 
 def _sbatch_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -157,14 +154,14 @@ class Matrix(_Strict):
         BeforeValidator(lambda value: flattened(value) if isinstance(value, Mapping) else value),
     ] = {}
     baseline: Title | None = None
-    match: Annotated[Literal["params", "macs"] | None, BeforeValidator(_one_of("budget", "params", "macs"))] = None
+    match: Literal["params", "macs"] | None = None
     tune: Annotated[Tune | None, BeforeValidator(_switch)] = None
     margin: Annotated[dict[str, Annotated[str, AfterValidator(_margin)]], BeforeValidator(_by_task)] = {}
     jobs: Count | None = None
     store: str | None = None
     reuse: bool = True
     timeout: Annotated[float | None, BeforeValidator(_seconds)] = None
-    executor: Annotated[Literal["local", "slurm"], BeforeValidator(_one_of("executor", "local", "slurm"))] = "local"
+    executor: Annotated[Literal["local", "slurm"], BeforeValidator(_executor)] = "local"
     slurm: Annotated[dict[str, Any], AfterValidator(_sbatch_options)] = {}
 
     @property

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -32,6 +33,7 @@ def with_stored_plugins(matrix: Matrix, store: Store, scratch: Path) -> tuple[Ma
         source = shutil.copytree(store.artifact(run_id, "source", fetched), fetched / "copy")
         files = [path for path in sorted(source.iterdir()) if path.suffix == ".py" or (path / "__init__.py").exists()]
         plugins += map(str, files)
+        sys.path.insert(0, str(source))  # so that its neighbours are the stored ones too
         versions |= {name: version for name, version in own.items() if len(version) >= 12}
     return matrix.model_copy(update={"plugins": plugins}), versions
 

@@ -61,7 +61,7 @@ class Hyena(Ordered):
         history = appended(earlier, y, 1) if state else y
         if history.shape[1] > self.length and bool((seen > self.length).any()):
             raise Unsupported(f"hyena was built for max_len={self.length} tokens, and got {int(seen.max())}")
-        if state and N == 1 and layout.keep is None and runs_eagerly():
+        if state and N == 1 and layout.keep is None and runs_eagerly() and not torch.is_grad_enabled():
             mixed, echoes = convolve_next(earlier, y, echoes, lambda lags: self.filters[0](min(lags, self.length), y))
         else:
             filters = [draw(min(history.shape[1], self.length), y) for draw in self.filters]

@@ -4,13 +4,12 @@ For the backward pass it keeps the two projections, z and g, and recomputes the 
 overwritten.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mixmatrix.mixers.layout import Layout
 from mixmatrix.mixers.means import RunningSum, token_sums
@@ -133,8 +132,9 @@ class _Polynomial(torch.autograd.Function):
         return _polynomial(z, alpha)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, df: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, df: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            return _with_a_graph(_polynomial, ctx, df)
         z, alpha = ctx.saved_tensors
         u, slopes = _activate(z), (alpha * torch.arange(1, len(alpha) + 1)[:, None])[:, None, None]
         if df.stride(1) == 0:  # the same for all of a sample's tokens, so it is a factor of the coefficients
@@ -147,6 +147,14 @@ class _Polynomial(torch.autograd.Function):
         dz = du.to(z.dtype).expand_as(z).contiguous()
         aten.hardtanh_backward(dz, z, LOWEST / SLOPE * just_over, HIGHEST * just_over, grad_input=dz)
         return aten.leaky_relu_backward(dz, z, SLOPE, False, grad_input=dz), torch.stack(dalpha)
+
+
+def _with_a_graph(forward: Callable[..., Tensor], ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    """Gradients that are themselves to be differentiated come from autograd."""
+    wanted = [tensor for tensor, needed in zip(ctx.saved_tensors, ctx.needs_input_grad, strict=True) if needed]
+    with torch.autocast("cpu", dy.dtype, enabled=dy.dtype.itemsize == 2):
+        found = iter(torch.autograd.grad(forward(*ctx.saved_tensors), wanted, dy, create_graph=True))
+    return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
 
 
 def _powers(first: Tensor, u: Tensor, count: int) -> Iterator[Tensor]:
@@ -165,13 +173,14 @@ def _gated_output(g: Tensor, mean: Tensor | None, weight: Tensor, bias: Tensor |
 class _GatedOutput(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, g: Tensor, mean: Tensor | None, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(g, mean, weight)
-        return _gated_output(g, mean, weight, bias)
+        ctx.save_for_backward(g, mean, weight, bias)
+        return _gated_output(g, mean, weight, bias).detach()  # or it would be a view, which no caller may overwrite
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (g, mean, weight), dy, dmean = ctx.saved_tensors, dy.contiguous(), None
+        if torch.is_grad_enabled():
+            return _with_a_graph(_gated_output, ctx, dy)
+        (g, mean, weight, _), dy, dmean = ctx.saved_tensors, dy.contiguous(), None
         gated, dg = F.hardsigmoid(g), dy @ weight.to(dy.dtype)
         if mean is not None:
             dmean = (wide(dg) * gated).sum_to_size(mean.shape)

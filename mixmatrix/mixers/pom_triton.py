@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
+from mixmatrix.errors import Unsupported
 from mixmatrix.mixers.layout import Layout
 from mixmatrix.mixers.pom_kernels import apply_gate, features_backward, gate_backward, sum_features
 from mixmatrix.mixers.site import Causality
@@ -80,8 +81,9 @@ class _GatedMeans(torch.autograd.Function):
         return gated
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        if torch.is_grad_enabled():
+            raise Unsupported("pom's Triton kernels give no gradient of a gradient")
         (z, g, alpha, totals), plan, dy = ctx.saved_tensors, ctx.plan, dy.contiguous()
         dz, dg, dtotals = torch.empty_like(z), torch.empty_like(g), _by_chunk(g, plan.cuts)
         _launch(gate_backward, g, plan.cuts, plan, alpha, z, plan.real, g, plan.share, totals, dy, dg, dtotals)

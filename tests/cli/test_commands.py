@@ -54,6 +54,7 @@ def test_a_dry_run_lists_the_cells_and_stores_nothing(command):
     cells = command("run --dry-run --preset smoke --tasks text --mixers identity,pools --plugin faulty.py --debug")
     assert re.search(r"text/identity/0 .*sample data.* [\d,]+ +to train", cells)
     assert re.search(r"text/pools/0 .* unsupported: pools reads ahead", cells)
+    assert re.search(r"to train +\d+ s.*About \d+ s in all", cells, re.S)
     assert not Path("mixmatrix-runs").exists()
 
 

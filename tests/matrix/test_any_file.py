@@ -90,7 +90,8 @@ mixers:
   - {name: padre, lable: x}
   - {name: pom, options: {degre: 3, expand: wide}}
 set: {train.lrr: 1, train.batch_size: -4, imagnet.train.lr: 1, pom.rotary: 7}
-data: {coco: here}
+data: {coco: owner/name, text: absent.txt}
+baseline: pmo
 """)
     with pytest.raises(UsageError) as refusal:
         mixmatrix.run(file)
@@ -103,11 +104,13 @@ data: {coco: here}
         "mixers.2.options.degre: .*did you mean 'degree'",
         "mixers.2.options.expand: .*valid integer",
         "tasks: .*did you mean 'imagenet'",
+        "baseline: .*did you mean 'pom'",
+        "data.text: .*absent.txt does not exist",
         "preset: .*did you mean 'quick'",
         "set.train.lrr: .*did you mean 'train.lr'",
         "set.train.batch_size: should be greater than 0",
         "set.pom.rotary: .*valid boolean",
         "data.coco: coco is not in this matrix",
     ]
-    assert title == f"{file} has 12 problems:"
+    assert title == f"{file} has 14 problems:"
     assert [line for line, pattern in zip(lines, expected, strict=True) if not re.match(pattern, line)] == []

@@ -45,7 +45,7 @@ def stored_runs(store):
 @pytest.mark.parametrize("task", [*CORE_TASKS, "recall"])
 def test_blocks_are_matched_within_two_percent(task, measure, tmp_path):
     flags = {"tasks": task, "mixers": "attention,identity,pom,padre", "match": measure, "store": str(tmp_path)}
-    with prepared(read_matrix(None, flags), debug=True) as runner:
+    with prepared(None, flags, debug=True) as runner:
         fits = [fit.outcome for fit in runner.fits.values()]
     costs = [fit.metrics["cost/block_parameters" if measure == "params" else "cost/block_macs"] for fit in fits]
     assert costs == pytest.approx([costs[0]] * 4, rel=0.02) and fits[0].changes == {} and fits[1].changes

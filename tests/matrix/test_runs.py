@@ -118,6 +118,19 @@ def test_micro_batches_give_the_whole_batchs_result(run, whole):
     assert score == pytest.approx(whole.loc["text", "pom"].score, rel=1e-5)
 
 
+def test_compilation_and_precision_are_settings_that_take_effect_and_are_logged(run, store, whole):
+    graphs = []
+    torch._dynamo.reset()
+    with torch.compiler.set_stance(force_backend=lambda graph, inputs: graphs.append(graph) or graph):
+        [compiled] = run(mixers="pom", set={"train.compile": True}, debug=True).itertuples()
+    [halved] = run(mixers="pom", set={"train.precision": "bf16"}, debug=True).itertuples()
+    plain = whole.loc["text", "pom"]
+    assert graphs and compiled.score == pytest.approx(plain.score, rel=1e-5) and compiled.hardware.endswith("compiled")
+    assert halved.score == pytest.approx(plain.score, rel=1e-2) and halved.score != plain.score
+    assert "bfloat16" in halved.hardware and len({plain.identity, compiled.identity, halved.identity}) == 3
+    assert store.client.get_run(compiled.run_id).data.params["train.compile"] == "True"
+
+
 def test_a_faulty_plugin_fails_its_own_cell_only(run, store, report):
     expected = {
         "raises": ("failed", "RuntimeError: a fault of the plugin's (faulty_mixers.py, line"),

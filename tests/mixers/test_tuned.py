@@ -114,6 +114,16 @@ def test_a_gradient_of_a_gradient_passes_the_tuned_convolution():
     assert_same(penalty(), expected, 1e-4)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_pom_never_gives_a_wrong_second_derivative_and_its_output_can_be_overwritten(causal):
+    mixer, x = build("pom", causal=causal), tokens(1, 20).requires_grad_()
+    (slope,) = torch.autograd.grad(mixer(x).relu_().sum(), x, create_graph=True)
+    with plain_forms():
+        assert_same(slope, torch.autograd.grad(mixer(x).relu().sum(), x)[0])
+    with pytest.raises(RuntimeError, match="hardsigmoid_backward is not implemented"):  # as the plain form does
+        slope.square().sum().backward()
+
+
 @pytest.mark.parametrize("name", ["pom", "padre"])
 def test_vmap_and_forward_mode_gradients_work(name):
     mixer, x = build(name, causal=True), tokens(1, 30)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 import time
 
 import pytest
@@ -71,16 +72,18 @@ def test_each_kind_of_change_is_named(run, tmp_path, capsys):
 
 def test_more_seeds_join_a_stored_version_of_a_plugin(run, store, tmp_path, capsys):
     flags = {"tasks": "imagenet", "mixers": "kept", "debug": False}
-    (plugin := tmp_path / "kept.py").write_text(plugin_source("kept", "2"))
+    (plugin := tmp_path / "kept.py").write_text(plugin_source("kept", "2", "import kept_neighbour"))
+    (tmp_path / "kept_neighbour.py").write_text("OLD = 1")
     [old] = run(plugins=plugin, **flags).itertuples()
-    plugin.write_text(plugin_source("kept", "3"))
+    plugin.write_text(plugin_source("kept", "3", "import kept_neighbour"))
+    (tmp_path / "kept_neighbour.py").write_text("NEW = 1")
     run(plugins=plugin, **flags)
     assert f"kept: its code changed (--plugin run:{old.run_id} has the old code)" in capsys.readouterr().err
 
-    del mixmatrix.registry.catalog.MIXERS.loaded["kept"]  # as in a new command
+    del mixmatrix.registry.catalog.MIXERS.loaded["kept"], sys.modules["kept"], sys.modules["kept_neighbour"]  # as anew
     first, second = run(plugins=f"run:{old.run_id}", seeds=2, **flags).itertuples()
     assert first.run_id == old.run_id and second.status == "finished"
-    assert "2 * x" in next(store.artifact_folder(second.run_id).glob("source/*.py")).read_text()
+    assert "2 * x" in (store.artifact_folder(second.run_id) / "source/kept.py").read_text()
     with pytest.raises(UsageError, match="holds no plugin"):
         run(plugins=f"run:{run(mixers='pom').run_id[0]}")
 
