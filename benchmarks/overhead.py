@@ -6,7 +6,6 @@ import statistics
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -24,7 +23,7 @@ from mixmatrix.matrix.work.attempt import Attempt
 from mixmatrix.matrix.work.folder import CellFolder
 from mixmatrix.registry.builtin import CORE_TASKS
 
-STEPS, ROUNDS, SEEDS = 160, 5, 6
+STEPS, ROUNDS, SEEDS = 200, 3, 5
 
 
 def bare_loop(cell: Cell, emit: Emit) -> Outcome:
@@ -49,25 +48,23 @@ def our_loop(cell: Cell, scratch: Path, emit: Emit) -> Outcome:
     return Attempt(cell, folder, 1, "timed", live=True)(emit)
 
 
-@dataclass
-class Stopwatch:
-    seen: dict[int, float] = field(default_factory=dict)
+def step_times(works: list[Work]) -> list[float]:
+    """In milliseconds. They run side by side, so that a busy moment of the machine falls on both."""
+    seen: dict[tuple[int, int], float] = {}
 
-    def __call__(self, index: int, event: Event) -> None:
+    def note(index: int, event: Event) -> None:
         if isinstance(event, Measured):
-            self.seen.setdefault(event.step, time.perf_counter())
+            seen.setdefault((index, event.step), time.perf_counter())
 
-
-def step_ms(work: Work) -> float:
-    run_in_processes([work], watch := Stopwatch(), 1)
-    return 1000 * (watch.seen[STEPS] - watch.seen[STEPS // 4]) / (STEPS - STEPS // 4)
+    run_in_processes(works, note, len(works))
+    return [1000 * (seen[i, STEPS] - seen[i, STEPS // 4]) / (STEPS - STEPS // 4) for i in range(len(works))]
 
 
 def steps(task: str, scratch: Path) -> str:
     flags = {"tasks": task, "mixers": "attention", "set": {"train.steps": STEPS, "train.validations": 1}}
     [cell], log = plan(read_matrix(None, flags), scratch, in_processes=True), scratch / "log.txt"
     ours, bare = functools.partial(our_loop, cell, scratch), functools.partial(bare_loop, cell)
-    pairs = [(step_ms(Work(ours, log)), step_ms(Work(bare, log))) for _ in range(ROUNDS)]
+    pairs = [step_times([Work(ours, log), Work(bare, log)]) for _ in range(ROUNDS)]
     return f"a step takes {statistics.median(a / b for a, b in pairs):.2f} of a bare loop's {min(pairs)[1]:.1f} ms"
 
 

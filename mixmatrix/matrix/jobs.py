@@ -15,7 +15,7 @@ from mixmatrix.errors import UsageError
 from mixmatrix.matrix import history
 from mixmatrix.matrix.cells import Cell
 from mixmatrix.matrix.events import Event, Notice, Outcome
-from mixmatrix.matrix.liveness import is_alive, is_running
+from mixmatrix.matrix.liveness import close_dead_runs, is_alive, is_running
 from mixmatrix.matrix.progress import Board, say
 from mixmatrix.matrix.recording import Run
 from mixmatrix.matrix.records import TAG, Record, as_records
@@ -172,8 +172,9 @@ class Workshop:
                 self._relay(active, quietly=True)
                 goes_on = outcome.status == "failed" and (outcome.stopped or folder.checkpoint.exists())
                 record = active.run.close(replace(outcome, stopped=goes_on), folder.artifacts)
+                del self.active[folder]
                 folder.reopen() if goes_on else folder.remove()
-                self.active.pop(folder).lock.release()
+                active.lock.release()
                 self._finish(active.job, record)
 
     def _finish(self, job: Job, record: Record, remark: str = "") -> None:
@@ -191,6 +192,7 @@ class Workshop:
                 active.journal = JournalReader(folder.journal)  # the interruption may have cut a relay short
             with self.store.impatient():
                 self._close_ended()
+                close_dead_runs(self.store)  # any that was being opened or copied
         except UsageError as error:
             say(f"warning: {error}. What the cells did is kept in {self.store.work}")
         finally:

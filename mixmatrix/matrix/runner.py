@@ -80,7 +80,6 @@ class Runner:
         jobs = {cell: Job(cell, _GONE) for cell in self.reused}
         jobs |= {cell: self._job(each, searches.get(_searched(each))) for cell, each in fitted.items()}
         trained = dict(zip(jobs, self._train(list(jobs.values())), strict=True))
-        close_dead_runs(self.store)
         self._set_current_runs()
         tidy(self.store)
         return [self.finished.get(cell) or trained[cell] for cell in self.cells]

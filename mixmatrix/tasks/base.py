@@ -73,6 +73,10 @@ class Task(LightningModule):
         """The multiple of the learning rate for the parameter of this name."""
         return 1
 
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """A batch starts on the CPU, and walking through it would take a fiftieth of a small step."""
+        return batch if device.type == "cpu" else super().transfer_batch_to_device(batch, device, dataloader_idx)
+
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
         with collecting() as collector:
             loss = self.loss(batch)
