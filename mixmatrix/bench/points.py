@@ -60,7 +60,7 @@ class Results(NamedTuple):
     def crossover(self, mode: str, label: str) -> tuple[float | None, str]:
         """The length from which a mixer stays ahead of the baseline, estimated if need be, and the same in words."""
         line = [point for point in self.line(mode, label) if self._lead(point) is not None]
-        if not line:
+        if not line or self._has_lengths_twice(mode):
             return None, ""
         behind = [index for index, point in enumerate(line) if (self._lead(point) or 0) <= 1]
         longest, theirs = line[-1], self.against(line[-1])
@@ -101,7 +101,14 @@ class Results(NamedTuple):
                 line = self.line(mode, label)
                 for text in (*_lasting_marks(line), *[p.reason for p in line if p.reason][:1]):
                     said.setdefault((label, text), []).append(mode)
-        return [f"{label} ({', '.join(modes)}): {text}" for (label, text), modes in said.items()]
+        notes = [f"{label} ({', '.join(modes)}): {text}" for (label, text), modes in said.items()]
+        if any(map(self._has_lengths_twice, self.modes)):
+            notes.append("Some swept values have the same number of tokens, so read the table and not the curves.")
+        return notes
+
+    def _has_lengths_twice(self, mode: str) -> bool:
+        lengths = [point.tokens for point in self.line(mode, self.baseline) if point.tokens]
+        return len(set(lengths)) < len(lengths)
 
 
 def _lasting_marks(line: Sequence[Point]) -> tuple[str, ...]:

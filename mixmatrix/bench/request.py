@@ -87,6 +87,7 @@ def _baseline(labels: Sequence[str]) -> str:
 
 
 def _worded(shape: Shape, lengths: Sequence[int]) -> str:
-    grid = " x ".join(map(str, squarest(lengths[-1], shape.grid_dims)))
-    layout = f"; unless causal, tokens form a grid, up to {grid}" if shape.grid_dims > 1 else ""
+    grids = [squarest(tokens, shape.grid_dims) for tokens in lengths]
+    listed = ", ".join(" x ".join(map(str, grid)) for grid in grids)
+    layout = f"; unless causal, tokens form grids of {listed}" if shape.grid_dims > 1 else ""
     return f"one layer of width {shape.dim} with {shape.heads} heads, batch {shape.batch}{layout}"

@@ -70,7 +70,7 @@ class Layer:
         site = Site(dim=shape.dim, heads=shape.heads, causal=causal, grid_dims=len(grid or (1,)), max_len=longest)
         slot = Slot(site, ["step"] * decodes)
         fill_slots(slot, [(choice.mixer.load(), choice.options) for choice in self.contender.pattern], seed=0)
-        mixer, marks = slot.mixer.to(device), _marks(slot)
+        mixer, marks = slot.mixer.to(device), _marks(slot, self.contender)
         x, layout = _tokens(shape.batch, self.tokens, shape.dim, device), Layout(grid=grid)
         if train.compile:
             compile_each([mixer])
@@ -108,9 +108,8 @@ class Model:
             _evaluation(task, loss, train)()()
         if train.compile:
             compile_each(blocks_of(task))
-        return Workload(
-            (_training if mode == "backward" else _evaluation)(task, loss, train), max(lengths), _marks(task)
-        )
+        begin = (_training if mode == "backward" else _evaluation)(task, loss, train)
+        return Workload(begin, max(lengths), _marks(task, self.cell.contender))
 
 
 Case = Layer | Model
@@ -128,8 +127,9 @@ def _tokens(batch: int, length: int, dim: int, device: torch.device) -> Tensor:
     return torch.randn(batch, length, dim, generator=torch.Generator().manual_seed(0)).to(device)
 
 
-def _marks(model: nn.Module) -> tuple[str, ...]:
-    return *declared_marks(model), *bridges_in_use(model, exact=True)
+def _marks(model: nn.Module, contender: Contender) -> tuple[str, ...]:
+    options = [f"is {contender.description}"] * (contender.description != contender.label)
+    return *options, *declared_marks(model), *bridges_in_use(model, exact=True)
 
 
 def _autocast(train: TrainSettings) -> Callable[[], AbstractContextManager[Any]]:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from mixmatrix.errors import UsageError
-from mixmatrix.matrix.spec import Matrix, parse_value, read_matrix
+from mixmatrix.matrix.parsing import parse_value
+from mixmatrix.matrix.spec import Matrix, read_matrix
 
 LONGEST = 2**26  # tokens
 

@@ -6,10 +6,6 @@ from typing import Any
 from ruamel.yaml import YAML
 
 
-def parse_yaml(text: str | bytes) -> Any:
-    """YAML 1.2, in which 1e-4 is a number and `no` is a word."""
-    return YAML(typ="safe", pure=True).load(text)
-
-
 def task_config(name: str) -> dict[str, Any]:
-    return parse_yaml(files(__name__).joinpath(f"{name}.yaml").read_bytes())
+    """YAML 1.2, in which 1e-4 is a number."""
+    return YAML(typ="safe", pure=True).load(files(__name__).joinpath(f"{name}.yaml").read_bytes())

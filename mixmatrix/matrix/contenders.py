@@ -45,7 +45,7 @@ def resolve_contenders(
     for label, count in Counter(contender.label for contender in contenders).items():
         if count > 1:
             raise UsageError(
-                f"{label!r} is in the list of mixers {count} times; drop the repeats, or give each a label"
+                f"{label!r} is in the list of mixers {count} times; drop the repeats, or give each its own label"
             )
     return contenders, {key: value for key, value in settings.items() if key not in used}
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from mixmatrix.errors import UsageError, unknown
-from mixmatrix.matrix.spec import Entry, Matrix, file_values, merged
+from mixmatrix.matrix.parsing import file_values
+from mixmatrix.matrix.spec import Entry, Matrix, merged
 from mixmatrix.matrix.validation import Invalid, validated
 from mixmatrix.registry import builtin
 from mixmatrix.registry.catalog import MIXERS, TASKS

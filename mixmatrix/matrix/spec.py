@@ -9,16 +9,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
-from ruamel.yaml import YAMLError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, model_validator
 
-from mixmatrix.configs import parse_yaml
-from mixmatrix.errors import UsageError, unknown
-from mixmatrix.matrix.validation import flattened, validated
+from mixmatrix.errors import unknown
+from mixmatrix.matrix.parsing import file_values
+from mixmatrix.matrix.validation import dotted, validated
 
-MOST_BYTES = 100_000
-MOST_VALUES = 10_000  # with aliases expanded
-DEEPEST = 20
 MOST_CELLS = 10_000
 
 
@@ -98,7 +94,20 @@ class Tune(_Strict):
 
 
 def _switch(value: Any) -> Any:
-    return ({} if value else None) if isinstance(value, bool) else value
+    """`yes` and `off` are words to YAML 1.2."""
+    with contextlib.suppress(ValueError):
+        return {} if TypeAdapter(bool).validate_python(value) else None
+    return value
+
+
+def _flat(values: Any) -> Any:
+    if not isinstance(values, Mapping):
+        return values
+    flat: dict[str, Any] = {}
+    for key, value in dotted(values):
+        if flat.setdefault(key, value) is not value and flat[key] != value:
+            raise ValueError(f"should give {key} once, and has both {flat[key]!r:.40} and {value!r:.40}")
+    return flat
 
 
 def _by_task(margin: Any) -> Any:
@@ -148,10 +157,10 @@ class Matrix(_Strict):
     seeds: Count = 1
     plugins: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = []
     data: dict[str, str] = {}
-    set: Annotated[dict[str, Any], AfterValidator(flattened)] = {}
+    set: Annotated[dict[str, Any], AfterValidator(_flat)] = {}
     sweep: Annotated[
         dict[str, Annotated[list[Any], Field(min_length=1, max_length=100), AfterValidator(_distinct)]],
-        BeforeValidator(lambda value: flattened(value) if isinstance(value, Mapping) else value),
+        BeforeValidator(_flat),
     ] = {}
     baseline: Title | None = None
     match: Literal["params", "macs"] | None = None
@@ -211,39 +220,9 @@ def merged(written: Matrix, path: Path, given: Matrix) -> Matrix:
     return matrix.model_copy(update=added)
 
 
-def parse_value(text: str | bytes, context: str) -> Any:
-    try:
-        value = parse_yaml(text)
-    except YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f", line {mark.line + 1}" if mark and isinstance(text, bytes) else ""
-        problem = getattr(error, "problem", None) or f"{getattr(error, 'reason', error)}; save it as UTF-8"
-        if isinstance(text, bytes) and "\xa0".encode() in text:
-            problem += " (it has no-break spaces, as text copied from a web page does)"
-        raise UsageError(f"{context}{place}: not valid YAML: {problem}") from None
-    except (RecursionError, ValueError, TypeError) as error:
-        raise UsageError(f"{context}: not valid YAML: {error}") from None
-    _check_size(value, context)
-    return value
-
-
 def _is_overridden(key: str, dropped: frozenset[str], flags: Mapping[str, Any]) -> bool:
     scope, _, rest = key.partition(".")
     return scope in dropped or key in flags or rest in flags
-
-
-def file_values(path: Path) -> Mapping[str, Any]:
-    try:
-        with path.open("rb") as file:
-            text = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"the matrix file {path} cannot be read: {error.strerror}") from error
-    if len(text) > MOST_BYTES:
-        raise UsageError(f"{path} is larger than a matrix file may be, {MOST_BYTES:,} bytes")
-    values = parse_value(text, str(path))
-    if not isinstance(values, Mapping):
-        raise UsageError(f"{path} is no matrix file: it needs lines such as 'mixers: [attention, pom]'")
-    return values
 
 
 def _located(matrix: Matrix, path: Path) -> Matrix:
@@ -257,17 +236,3 @@ def _located(matrix: Matrix, path: Path) -> Matrix:
         "store": str(path.parent / os.path.expanduser(store)) if store and "://" not in store else store,
     }
     return matrix.model_copy(update=located)
-
-
-def _check_size(value: Any, context: str) -> None:
-    """A few lines of aliases can stand for billions of values."""
-    waiting = [(value, 0)]
-    for _ in range(MOST_VALUES):
-        if not waiting:
-            return
-        value, depth = waiting.pop()
-        if depth > DEEPEST:
-            raise UsageError(f"{context} is nested more than {DEEPEST} deep")
-        inside = value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ()
-        waiting += [(member, depth + 1) for member in inside]
-    raise UsageError(f"{context} holds more than {MOST_VALUES:,} values")

@@ -30,12 +30,15 @@ def validated(model: type[Model], values: Mapping[str, Any], context: str) -> Mo
 
 def flattened(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Nested mappings as one, with dotted keys."""
-    flat: dict[str, Any] = {}
+    return dict(dotted(values, prefix))
+
+
+def dotted(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
-        flat |= (
-            flattened(value, f"{prefix}{key}.") if value and isinstance(value, Mapping) else {f"{prefix}{key}": value}
-        )
-    return flat
+        if value and isinstance(value, Mapping):
+            yield from dotted(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def _given_keys(values: Any, location: tuple[int | str, ...]) -> Iterator[int | str]:

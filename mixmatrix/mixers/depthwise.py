@@ -8,7 +8,8 @@ from torch import Tensor
 
 from mixmatrix.mixers.tuned import tuned_for
 
-SLAB = 24  # channels, whose rows under a wide filter fit into the nearest cache
+# Channels whose rows under a wide filter fit into the nearest cache, and that fill whole vector registers.
+SLAB = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 24
 WIDE, FEWEST_PIXELS, FEWEST_VALUES = 81, 196, 2**19  # taps, and the sizes from which slabs repay their copies
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import importlib.metadata
 import importlib.util
 import shutil
 import site
@@ -73,7 +74,7 @@ def _source_files(module: str) -> dict[Path, Path]:
     path = Path(file).resolve()
     levels = module.count(".") + (path.name == "__init__.py")
     home = path.parents[levels - 1] if levels else path
-    installed = any(home.parent == Path(folder).resolve() for folder in site.getsitepackages())
+    installed = _is_installed(home)
 
     files: dict[Path, Path] = {}
     waiting, seen = [(path.stem if top == "__main__" else top, home)], {home}
@@ -87,7 +88,7 @@ def _source_files(module: str) -> dict[Path, Path]:
         for imported in () if installed else {name for member in members.values() for name in _imports(member)}:
             for neighbour in (home.parent / f"{imported}.py", home.parent / imported):
                 is_code = neighbour.is_file() if neighbour.suffix else any(neighbour.glob("*.py"))
-                if is_code and neighbour not in seen and _is_what_python_imports(imported, neighbour):
+                if is_code and neighbour not in seen and _is_imported(imported, neighbour):
                     seen.add(neighbour)
                     waiting.append((imported, neighbour))
     return files
@@ -102,13 +103,31 @@ def _package_files(folder: Path) -> list[Path]:
     return found
 
 
-def _is_what_python_imports(name: str, neighbour: Path) -> bool:
-    """False for a neighbour that merely shares the name of a library."""
+def _is_installed(home: Path) -> bool:
+    return any(home.parent == Path(folder).resolve() for folder in site.getsitepackages())
+
+
+def _is_imported(name: str, neighbour: Path) -> bool:
+    """False for a neighbour that merely shares the name of a library. One that other code hides is refused."""
     if name in ("mixmatrix", "__main__") or name in sys.stdlib_module_names:
         return False
     spec = getattr(sys.modules[name], "__spec__", None) if name in sys.modules else importlib.util.find_spec(name)
-    places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else [neighbour]
-    return any(Path(place).resolve() == neighbour for place in places)
+    found = (spec.submodule_search_locations or [spec.origin or ""]) if spec else [neighbour]
+    places = [Path(place).resolve() for place in found]
+    if neighbour in places:
+        return True
+    if not places or _is_installed(places[0]) or name in importlib.metadata.packages_distributions():
+        return False
+    if _contents(places[0]) != _contents(neighbour):
+        raise UsageError(
+            f"a plugin imports {name}, which is {places[0]} and not its own {neighbour}: Python keeps one module of "
+            "a name; rename one, or make the plugin a package that imports its parts relatively"
+        )
+    return True
+
+
+def _contents(home: Path) -> dict[Path, bytes]:
+    return {path.relative_to(home): _essence(path) for path in (_package_files(home) if home.is_dir() else [home])}
 
 
 def _imports(path: Path) -> set[str]:

@@ -215,6 +215,15 @@ def _mixers(comparison: Comparison) -> Iterator[str]:
             yield f"{place.row} is {place.example.description}, with other code or options than {place.example.label}."
         elif place.row != place.example.description:
             yield f"{place.row} is {place.example.description}."
+    versions: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for place in comparison.places.values():
+        stored = place.example.tags.get("version.mixer", "").split("+")
+        for mixer, version in zip(place.example.mixer.split("+"), stored, strict=False):
+            versions[mixer][version].add(place.row)
+    for mixer, rows in versions.items():
+        if len(rows) > 1:
+            apart = " / ".join(", ".join(sorted(same)) for same in rows.values())
+            yield f"These ran different versions of the code of {mixer}: {apart}."
     for row in comparison.rows:
         places = [comparison.places[row, column] for column in comparison.columns if (row, column) in comparison.places]
         for mark in dict.fromkeys(mark for place in places for mark in place.marks):

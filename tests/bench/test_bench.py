@@ -71,7 +71,9 @@ def test_giving_out_is_a_result_and_spares_the_others(bench):
 
 
 def test_a_slow_mixer_is_not_tried_at_greater_lengths(bench):
-    points = by_place(bench("--mixers pom --dim 16 --lengths 8,16 --modes causal-backward --patience 0 --format json"))
+    line = "--mixers pom --set pom.degree=3 --dim 16 --lengths 8,16 --modes causal-backward --patience 0 --format json"
+    points = by_place(bench(line))
+    assert points["pom", "causal-backward", 8]["marks"] == "is pom[degree=3]"
     assert [point["status"] for point in points.values()] == ["measured"] * 2 + ["too slow"] * 2
 
 
@@ -134,6 +136,13 @@ def test_the_crossover_of_known_curves(ours, expected):
 
     results = Results(line("attention", [1, 100, 10_000]) + line("ours", ours), "attention", "", "")
     assert results.crossover("forward", "ours") == expected
+
+
+def test_a_sweep_that_keeps_the_length_has_no_crossover():
+    times = {("attention", "k=1"): 1, ("attention", "k=2"): 4, ("ours", "k=1"): 2, ("ours", "k=2"): 2}
+    points = [Point(label=name, mode="forward", tokens=8, variant=k, times=(ms,)) for (name, k), ms in times.items()]
+    results = Results(points, "attention", "", "")
+    assert results.crossover("forward", "ours") == (None, "") and "same number of tokens" in results.notes()[0]
 
 
 def test_grids_are_as_square_as_they_can_be():

@@ -199,3 +199,29 @@ def test_an_archive_is_to_be_unpacked(task, tmp_path):
     archive = shutil.make_archive(tmp_path / "data", "zip", tmp_path, "notes.txt")
     with pytest.raises(UsageError, match=r"data\.zip is packed; unpack it"):
         describe(task, archive)
+
+
+@pytest.mark.parametrize("title", ["2026-12-26", "1.10", "007", "1e-3", "true"])
+def test_titles_stay_as_typed(tmp_path, title):
+    text = f"name: {title}\nbaseline: {title}\nmixers:\n- name: pom\n  label: {title}\n"
+    matrix = read_matrix(saved(tmp_path, text), {})
+    assert (matrix.name, matrix.baseline, matrix.mixers[0].label) == (title,) * 3
+
+
+def test_empty_documents_and_words_for_true_are_understood(tmp_path):
+    clean = read_matrix(saved(tmp_path, "tune: true\nreuse: false\n"), {})
+    assert read_matrix(saved(tmp_path, "---\ntune: yes\nreuse: no\n---\n"), {}) == clean
+    assert read_matrix(saved(tmp_path, "tune: off\n"), {}).tune is None
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seeds: 2\n---\nseeds: 3\n", "a second document starts at line 3"),
+        ("set: {train.lr: 0.1, train: {lr: 0.2}}", "set should give train.lr once, and has both 0.1 and 0.2"),
+        ("sweep: {train.lr: [1], train: {lr: [2]}}", "sweep should give train.lr once"),
+    ],
+)
+def test_what_is_said_twice_is_refused(tmp_path, text, message):
+    with pytest.raises(UsageError, match=message):
+        read_matrix(saved(tmp_path, text), {})

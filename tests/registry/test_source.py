@@ -87,7 +87,9 @@ def test_the_version_follows_that_of_a_built_in_base(write, monkeypatch):
 
 
 def test_a_neighbour_named_like_a_library_is_not_copied(write, tmp_path):
-    write("installed/optional_library.py", "")
+    write("installed/optional_library.py", "IS_THE_LIBRARY = True")
+    write("installed/optional_library-1.dist-info/METADATA", "Name: optional_library")
+    write("installed/optional_library-1.dist-info/top_level.txt", "optional_library")
     sys.path.append(str(tmp_path / "installed"))
     write("optional_library.py", "")
     write("mine.py", plugin_source(header="def later(): import optional_library"))
@@ -128,3 +130,16 @@ print(*(snapshot.load().cls(1)(torch.tensor(1)).item() for snapshot in pickle.lo
 """
     result = subprocess.run([sys.executable, "-c", script], input=pickle.dumps(snapshots), capture_output=True)
     assert result.stdout.split() == b"2 3 4 5 6".split(), result.stderr.decode()
+
+
+@pytest.mark.parametrize("factor", [5, 6])
+def test_two_plugins_cannot_have_different_neighbours_of_one_name(write, factor):
+    for name, own in (("first", 5), ("second", factor)):
+        write(f"{name}/near.py", f"FACTOR = {own}")
+        write(f"{name}/{name}_mixer.py", WITH_NEIGHBOUR.replace('"mine"', f'"{name}"'))
+        assert not load_plugins([f"{name}/{name}_mixer.py"]).problems
+    if factor == 5:
+        assert (snapshot_of("second").folder / "near.py").exists()
+    else:
+        with pytest.raises(UsageError, match=r"first/near\.py and not its own .*second/near\.py"):
+            snapshot_of("second")

@@ -209,3 +209,10 @@ def test_the_notes_say_which_columns_are_on_other_terms():
     lines = notes(compared(runs("a", [1]), *points))
     assert "Sizes are not matched on t: --match params does that." in lines
     assert any(line.endswith("swept settings: v[k=0], v[k=1] / v[k=2].") for line in lines)
+
+
+def test_the_notes_say_where_two_labels_ran_different_code():
+    old, new = (runs(label, [1], mixer="mine", tags={"version.mixer": label}) for label in ("old", "new"))
+    hybrid = runs("hybrid", [1], mixer="pom+mine", tags={"version.mixer": "1+new"})
+    assert "These ran different versions of the code of mine: old / hybrid, new." in notes(compared(old, new, hybrid))
+    assert not any("versions" in line for line in notes(compared(new, hybrid)))
