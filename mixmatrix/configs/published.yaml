@@ -4,6 +4,7 @@ sources:
   - &deit facebookresearch/deit
   - &padre PADRe's poster, arXiv 2407.11306
   - &dsvt Haiyang-W/DSVT
+  - &dit facebookresearch/DiT
   - &tsvit michaeltrs/DeepSatModels
 
 benchmarks:
@@ -68,3 +69,11 @@ benchmarks:
         settings: {model.dim: 64}
         scores:
           attention: [0.643, *tsvit]
+
+  imagegen:
+    samples: {train: 1281167, val: 50000}
+    free: [train.micro_batch, train.validations]
+    models:
+      - name: DiT-XL/2
+        scores:
+          attention: [19.5, *dit]

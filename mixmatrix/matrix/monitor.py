@@ -114,8 +114,8 @@ class Monitor(Callback):
     def _score(self, trainer: Trainer, task: LightningModule, split: str) -> None:
         assert isinstance(task, Task)
         self.scores[split] = task.scores()
-        if task.metric not in self.scores[split]:
-            raise KeyError(f"the task's metric is {task.metric!r}, and its scores are {', '.join(self.scores[split])}")
+        if (metric := task.metric_for(task.settings)) not in self.scores[split]:
+            raise KeyError(f"the task's metric is {metric!r}, and its scores are {', '.join(self.scores[split])}")
         named = {f"{split}/{name}": value for name, value in self.scores[split].items()}
         self._report(trainer, named)
 

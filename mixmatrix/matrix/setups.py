@@ -110,7 +110,7 @@ def make_setup(task: str, preset: str, settings: TaskSettings, scratch: Path, va
     return Setup(
         task=snapshot,
         preset=preset,
-        metric=cls.metric,
+        metric=cls.metric_for(settings),
         higher_is_better=cls.higher_is_better,
         settings=settings.model_dump(mode="json"),
         decisive_settings=_decisive(settings),

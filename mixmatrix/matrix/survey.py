@@ -48,7 +48,7 @@ def survey(model: Task, info: DataInfo) -> Survey:
                 stack.enter_context(slot.register_forward_pre_hook(note, with_kwargs=True))
             count = stack.enter_context(counting(model, {*slots, *blocks}))
             for batch in batches:
-                model.eval().evaluate(batch)
+                model.eval().single_pass(batch)
     except Exception as error:
         traceback.print_exc()
         return Survey(cases, costs, uncounted=f"a trial evaluation raised {one_line(error)}")

@@ -62,7 +62,7 @@ def train(attempt: Attempt, rank: int, emit: Emit) -> Outcome | None:
         if rank > 0:
             return None
 
-        metrics = {"score": monitor.scores[info.scored_split][task.metric], "cost/seconds": monitor.elapsed}
+        metrics = {"score": monitor.scores[info.scored_split][cell.setup.metric], "cost/seconds": monitor.elapsed}
         if cell.is_trial:
             return Outcome("finished", metrics=metrics, hardware=hardware)
         if monitor.steps:

@@ -34,6 +34,8 @@ TASKS = {
     "handwriting": "mixmatrix.tasks.handwriting.task",
     "earth": "mixmatrix.tasks.earth.task",
     "recall": "mixmatrix.tasks.recall.task",
+    "imagegen": "mixmatrix.tasks.imagegen.task",
+    "videogen": "mixmatrix.tasks.videogen.task",
 }
 
 # The matrix that runs when none is named. Plugins cannot take these names.

@@ -50,7 +50,7 @@ class KeepBest(Callback):
 
     def on_validation_epoch_end(self, trainer: Trainer, task: LightningModule) -> None:
         assert isinstance(task, Task)
-        merit = task.scores()[task.metric] * (1 if task.higher_is_better else -1)
+        merit = task.scores()[task.metric_for(task.settings)] * (1 if task.higher_is_better else -1)
         if self.weights is None or merit >= self.merit:
             self.weights, self.merit, self.step = copy.deepcopy(task.state_dict()), merit, trainer.global_step
 

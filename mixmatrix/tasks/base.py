@@ -48,6 +48,11 @@ class Task(LightningModule):
         super().__init__()
         self.settings, self.facts = settings, facts
 
+    @classmethod
+    def metric_for(cls, settings: Any) -> str:
+        """For a score whose name depends on the settings."""
+        return cls.metric
+
     def loss(self, batch: Any) -> Tensor:
         """The mean training loss of a batch."""
         raise NotImplementedError(f"{type(self).__name__} must define loss(batch)")
@@ -56,10 +61,14 @@ class Task(LightningModule):
         """Update `self.metrics` with a batch of the validation or test split."""
         raise NotImplementedError(f"{type(self).__name__} must define evaluate(batch)")
 
+    def single_pass(self, batch: Any) -> None:
+        """What MACs are counted on. A task whose evaluation runs the model many times runs it once here."""
+        self.evaluate(batch)
+
     def scores(self) -> dict[str, float]:
         """The metrics over all the batches that `evaluate` has seen."""
         values = self.metrics.compute()
-        named = values if isinstance(values, Mapping) else {self.metric: values}
+        named = values if isinstance(values, Mapping) else {self.metric_for(self.settings): values}
         return {name: float(value) for name, value in named.items()}
 
     def extra_scores(self, extras: Mapping[str, Any]) -> dict[str, float]:

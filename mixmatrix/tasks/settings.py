@@ -90,18 +90,21 @@ class TrainSettings(Section):
         return max(1, round(self.epochs * samples / self.batch_size)) if self.steps is None else self.steps
 
 
-class TransformerSettings(Section):
+class StackSettings(Section):
     dim: PositiveInt = 64
     depth: PositiveInt = 2
     heads: PositiveInt = 4
     mlp_ratio: PositiveFloat = 4
-    init_std: PositiveFloat = 0.02  # which is 1 / sqrt(3 dim) at a width of 768; a narrow model needs more
 
     @model_validator(mode="after")
     def _heads_divide_dim(self) -> Self:
         if self.dim % self.heads:
             raise ValueError(f"heads={self.heads} must divide dim={self.dim}")
         return self
+
+
+class TransformerSettings(StackSettings):
+    init_std: PositiveFloat = 0.02  # which is 1 / sqrt(3 dim) at a width of 768; a narrow model needs more
 
 
 class TaskSettings(Section):

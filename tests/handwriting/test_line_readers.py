@@ -114,7 +114,7 @@ def test_another_encoding_is_refused_until_it_is_named(listing, clean, encoding)
         ('pagé0-00.png,"a\npagé0-01.png,b"\n', "line 1 cannot be read.*takes in the next row"),
         ('pagé0-00.png,"a" b\npagé0-01.png,b\n', "line 1 cannot be read.*data.quoted"),
         ("pagé0-00.png a\npagé0-01.png\tb\n", "line 1: the image's name and its text are not in separate"),
-        ("pagé0-00.png\ta\nand more\n", "line 2: 'and more' is not an image's name"),
+        ("pagé0-00.png\ta\nand more\n", "line 2: 'and more' is no image's name"),
         ("pagé0-00.png\ta\npagé0-00.png\tb\n", "line 2: pagé0-00.png has another transcript"),
         ("pagé0-00.png\ta\tb\n", "has 2 columns that could be the transcript"),
         ("image,label,text\npagé0-00.png,a,b\n", "'label' and 'text'"),

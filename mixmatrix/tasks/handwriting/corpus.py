@@ -11,10 +11,11 @@ from PIL import Image
 from mixmatrix.errors import UsageError
 from mixmatrix.tasks.data import DataInfo
 from mixmatrix.tasks.handwriting.layouts import find_lines
-from mixmatrix.tasks.handwriting.lines import Lines, Place, count
+from mixmatrix.tasks.handwriting.lines import Lines, Place
 from mixmatrix.tasks.handwriting.settings import FRAME, HandwritingSettings
 from mixmatrix.tasks.handwriting.transcripts import frames_needed
 from mixmatrix.tasks.reading.cache import cached, digest, with_progress
+from mixmatrix.tasks.reading.faults import count
 from mixmatrix.tasks.reading.images import UNREADABLE, EncodedImages, decode
 from mixmatrix.tasks.reading.sources import Source
 

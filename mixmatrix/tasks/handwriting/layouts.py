@@ -8,23 +8,21 @@ from collections import defaultdict
 from pathlib import Path, PureWindowsPath
 
 from mixmatrix.errors import UsageError
-from mixmatrix.tasks.handwriting.lines import (
-    PAGE_COLUMNS,
-    TEXT_COLUMNS,
-    Entry,
-    Lines,
-    count,
-    find_image,
-    is_image_name,
-    lines_in_files,
-    place_of,
-    read_rows,
-)
-from mixmatrix.tasks.handwriting.listings import read_listing
+from mixmatrix.tasks.handwriting.lines import LINES, PAGE_COLUMNS, TEXT_COLUMNS, Lines, lines_in_files, place_of
 from mixmatrix.tasks.handwriting.settings import LineDataSettings
 from mixmatrix.tasks.handwriting.transcripts import normalise
+from mixmatrix.tasks.reading.faults import count
 from mixmatrix.tasks.reading.images import ImageColumn
-from mixmatrix.tasks.reading.sources import SPLIT_WORDS, Source, entries, files_by_split, files_under
+from mixmatrix.tasks.reading.listings import Entry, read_listing
+from mixmatrix.tasks.reading.sources import (
+    SPLIT_WORDS,
+    Source,
+    entries,
+    files_by_split,
+    files_under,
+    find_listed,
+    read_rows,
+)
 from mixmatrix.tasks.reading.tables import Table, choose_column, open_tables
 
 Splits = dict[str, list[Entry]]
@@ -61,7 +59,7 @@ def _read_folder(root: Path, data: LineDataSettings, notes: list[str]) -> Splits
             return _read_lam(folder, data.encoding)
 
     files = files_under(root)
-    images = [path for path in files if is_image_name(path.name)]
+    images = [path for path in files if LINES.is_name(path.name)]
     texts = [path for path in files if path.suffix.lower() == ".txt" and path.stem.lower() not in _ABOUT_THE_DATA]
     tables = [path for path in files if path.suffix.lower() in (".tsv", ".csv")]
     if any(path.stem.lower() in SPLIT_WORDS for path in tables):  # these say the splits, which pairs would not
@@ -89,7 +87,7 @@ def _read_iam(root: Path, file: Path, encoding: str) -> list[Entry]:
                 f"{file}, line {number}: expected IAM's 'a01-000u-00 ok 154 19 408 746 1663 91 A|MOVE'; if this is "
                 "a file of images and texts, give its path and not its folder's"
             )
-        image = find_image(images, f"{found['series']}/{found['form']}/{found['name']}.png")
+        image = find_listed(images, f"{found['series']}/{found['form']}/{found['name']}.png")
         listed.append(Entry(image, (found["text"] or "").replace("|", " "), f"{file}, line {number}"))
     return listed
 
@@ -108,7 +106,7 @@ def _read_lam(folder: Path, encoding: str) -> Splits:
         for number, record in enumerate(records if isinstance(records, list) else [None], start=1):
             match record:
                 case {"img": str(name), "text": str() | None as text}:
-                    listed.append(Entry(find_image(images, name), text or "", f"{file}, record {number}"))
+                    listed.append(Entry(find_listed(images, name), text or "", f"{file}, record {number}"))
                 case _:
                     raise UsageError(
                         f"{file}, record {number}: expected a list of objects with the strings img and text"
@@ -146,7 +144,7 @@ def _by_lists(root: Path, listed: list[Entry], data: LineDataSettings, notes: li
     """A list names a line, with or without a suffix, or a whole form. With no lists, the result is empty."""
     named = defaultdict(list)
     for entry in listed:
-        stem = unicodedata.normalize("NFC", entry.image.stem)
+        stem = unicodedata.normalize("NFC", entry.path.stem)
         named[stem].append(entry)
         named[f"form {stem.rpartition('-')[0]}"].append(entry)
     splits: Splits = defaultdict(list)
@@ -157,8 +155,8 @@ def _by_lists(root: Path, listed: list[Entry], data: LineDataSettings, notes: li
             if not row or row.startswith("#"):
                 continue
             name = PureWindowsPath(unicodedata.normalize("NFC", row.strip('"'))).name
-            name = os.path.splitext(name)[0] if is_image_name(name) else name
-            if len({entry.image for entry in named[name]}) > 1:
+            name = os.path.splitext(name)[0] if LINES.is_name(name) else name
+            if len({entry.path for entry in named[name]}) > 1:
                 raise UsageError(f"{file}, line {number}: images in several folders are named {name}; rename them")
             chosen += (found := named[name] or named[f"form {name}"])
             unknown += [] if found else [f"{file}, line {number}: {name}"]
@@ -170,7 +168,7 @@ def _by_lists(root: Path, listed: list[Entry], data: LineDataSettings, notes: li
     if splits:
         used = {entry for chosen in splits.values() for entry in chosen}
         count(notes, "listed lines left out because the transcript is missing", unknown)
-        count(notes, "lines left out because no split lists them", [e.image.name for e in listed if e not in used])
+        count(notes, "lines left out because no split lists them", [e.path.name for e in listed if e not in used])
     return dict(splits)
 
 
@@ -178,7 +176,7 @@ def _read_listings(root: Path, files: list[Path], data: LineDataSettings, notes:
     splits: Splits = defaultdict(list)
     for split, named in files_by_split(root, files).items():
         for file in named:
-            for stated, entry in read_listing(file, data, notes):
+            for stated, entry in read_listing(file, LINES, data, notes, data.image_column, data.page_column):
                 splits[stated or split].append(entry)
     return dict(splits)
 

@@ -8,11 +8,14 @@ from typing import NamedTuple
 
 from mixmatrix.errors import UsageError
 from mixmatrix.tasks.handwriting.transcripts import normalise
+from mixmatrix.tasks.reading.faults import count
 from mixmatrix.tasks.reading.images import SUFFIXES, EncodedImages, ImageFiles
-from mixmatrix.tasks.reading.sources import entries, find_file, read_text, wrong_encoding
+from mixmatrix.tasks.reading.listings import Entry, Kind
+from mixmatrix.tasks.reading.sources import entries
 
 TEXT_COLUMNS = ("text", "transcript", "transcription", "label", "sentence", "gt", "ground_truth", "ground truth")
 PAGE_COLUMNS = ("page", "form")
+LINES = Kind("image", "transcript", "lines/0001.png", SUFFIXES, ("images", "img", "lines"), TEXT_COLUMNS, PAGE_COLUMNS)
 _NUMBERED = re.compile(r"(?P<page>.*?)(?P<number>\d{1,18})")
 
 
@@ -27,15 +30,6 @@ class Lines(NamedTuple):
     places: list[Place]
 
 
-class Entry(NamedTuple):
-    """A line as a file lists it."""
-
-    image: Path
-    text: str
-    origin: str  # the file, and the row in it
-    page: str | None = None  # if the file says
-
-
 def place_of(name: str, page: str | None = None, row: int = 0) -> Place:
     """An image named like a01-000u-03.png is line 3 of its page. Where the page is given, rows are in order."""
     if page is not None:
@@ -44,52 +38,31 @@ def place_of(name: str, page: str | None = None, row: int = 0) -> Place:
     return Place(numbered["page"], int(numbered["number"])) if numbered else Place(os.path.dirname(name), row)
 
 
-def read_rows(file: Path, encoding: str) -> list[str]:
-    text = read_text(file, encoding)
-    if "\0" in text:  # UTF-16 with no byte-order mark is valid UTF-8
-        raise wrong_encoding(file, encoding)
-    return text.replace("\ufeff", "").split("\n")
-
-
-def is_image_name(name: str) -> bool:
-    return os.path.splitext(name)[1].lower() in SUFFIXES
-
-
-def find_image(folder: Path, name: str) -> Path:
-    """`name` may have either kind of slash, and accents in either Unicode form. The result may not exist."""
-    return Path(os.path.normpath(find_file(folder, name.replace("\\", "/"))))
-
-
-def count(notes: list[str], what: str, examples: Sequence[object]) -> None:
-    if examples:
-        notes.append(f"{what}: {len(examples)}, such as {examples[0]}")
-
-
 def lines_in_files(
     root: Path, splits: Mapping[str, Sequence[Entry]], skip_missing: bool, notes: list[str]
 ) -> dict[str, Lines]:
     found = {}
     for split, listed in splits.items():
         listed = _once_each(listed, split, notes)
-        missing = [entry for entry in listed if not os.path.isfile(entry.image)]
+        missing = [entry for entry in listed if not os.path.isfile(entry.path)]
         if missing and not skip_missing:
             others = f", nor do {len(missing) - 1} more" if len(missing) > 1 else ""
             raise UsageError(
-                f"{missing[0].origin}: the image {missing[0].image} does not exist{others}; correct the name, or "
+                f"{missing[0].origin}: the image {missing[0].path} does not exist{others}; correct the name, or "
                 "leave such lines out with --set data.skip_missing=true"
             )
-        count(notes, f"{split} lines left out because the image is missing", [entry.image for entry in missing])
+        count(notes, f"{split} lines left out because the image is missing", [entry.path for entry in missing])
         absent = set(missing)
         listed = [entry for entry in listed if entry not in absent]
         found[split] = Lines(
-            ImageFiles(root, [entry.image for entry in listed]),
+            ImageFiles(root, [entry.path for entry in listed]),
             [normalise(entry.text) for entry in listed],
-            [place_of(str(entry.image), entry.page, row) for row, entry in enumerate(listed)],
+            [place_of(str(entry.path), entry.page, row) for row, entry in enumerate(listed)],
         )
 
-    named = {entry.image for listed in splits.values() for entry in listed}
+    named = {entry.path for listed in splits.values() for entry in listed}
     folders = sorted(folder for folder in {image.parent for image in named} if os.path.isdir(folder))
-    beside = [path for folder in folders for path in entries(folder) if is_image_name(path.name)]
+    beside = [path for folder in folders for path in entries(folder) if LINES.is_name(path.name)]
     count(notes, "images left out because no transcript or list names them", [p for p in beside if p not in named])
     return found
 
@@ -98,12 +71,12 @@ def _once_each(listed: Sequence[Entry], split: str, notes: list[str]) -> list[En
     first: dict[Path, Entry] = {}
     repeats = []
     for entry in listed:
-        if entry.image not in first:
-            first[entry.image] = entry
-        elif normalise(entry.text) == normalise(first[entry.image].text):
+        if entry.path not in first:
+            first[entry.path] = entry
+        elif normalise(entry.text) == normalise(first[entry.path].text):
             repeats.append(entry.origin)
         else:
-            other = first[entry.image].origin
-            raise UsageError(f"{entry.origin}: {entry.image.name} has another transcript in {other}; keep one")
+            other = first[entry.path].origin
+            raise UsageError(f"{entry.origin}: {entry.path.name} has another transcript in {other}; keep one")
     count(notes, f"{split} lines listed again, and used once", repeats)
     return list(first.values())

@@ -5,8 +5,8 @@ from typing import Literal, Self
 
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
+from mixmatrix.tasks.reading.listings import ListingSettings
 from mixmatrix.tasks.settings import (
-    DataSettings,
     Probability,
     Section,
     TaskSettings,
@@ -18,12 +18,10 @@ FRAME = 4  # columns of pixels in a token
 GAP = 2 * FRAME  # of white between joined lines, where the space between their transcripts is read
 
 
-class LineDataSettings(DataSettings):
+class LineDataSettings(ListingSettings):
     lines: PositiveInt = 1  # of one page, joined side by side into a sample
     image_column: str | None = None
-    text_column: str | None = None
     page_column: str | None = None  # by default `page` or `form`, or else the image's name less its last number
-    quoted: bool | None = None  # whether a TSV or CSV file wraps fields in quote marks; by default as the file shows
     skip_missing: bool = False
     skip_corrupt: bool = False
 

@@ -23,11 +23,11 @@ class Found(NamedTuple):
 def read_class_folders(root: Path, label_file: str | None, encoding: str) -> Found:
     if not root.is_dir():
         raise UsageError(f"{root} is a file, not a folder (unpack it if it is an archive); {LAYOUT}")
-    folders = _split_folders(root)
+    folders = split_folders(root, LAYOUT)
     notes: list[str] = []
     images = {split: _images_in(folder, notes) for split, folder in folders.items()}
 
-    class_of = {split: [_top_folder(path, folders[split]) for path in paths] for split, paths in images.items()}
+    class_of = {split: [top_folder(path, folders[split]) for path in paths] for split, paths in images.items()}
     if None in class_of["train"]:
         loose = images["train"][class_of["train"].index(None)]
         raise UsageError(f"{loose} is in no class folder; {LAYOUT}")
@@ -63,7 +63,7 @@ def read_class_folders(root: Path, label_file: str | None, encoding: str) -> Fou
     return Found(classes, splits, notes)
 
 
-def _split_folders(root: Path) -> dict[str, Path]:
+def split_folders(root: Path, layout: str) -> dict[str, Path]:
     if (root / KAGGLE_IMAGENET).is_dir():
         root = root / KAGGLE_IMAGENET
     inside = [path for path in entries(root) if path.is_dir()]
@@ -73,9 +73,9 @@ def _split_folders(root: Path) -> dict[str, Path]:
     if "train" in splits and (len(splits) > 1 or _has_folders(splits["train"])):  # else a class of vehicles
         return splits
     if splits.keys() - {"train"}:
-        raise UsageError(f"{root} has {' and '.join(path.name for path in splits.values())} but no train/; {LAYOUT}")
+        raise UsageError(f"{root} has {' and '.join(path.name for path in splits.values())} but no train/; {layout}")
     if len(inside) == 1 and _has_folders(inside[0]):  # the folder that an archive unpacks into
-        return _split_folders(inside[0])
+        return split_folders(inside[0], layout)
     if len(inside) > 1 and all(_has_folders(path, at_least=2) for path in inside):
         first, second = (_folder_names(path) for path in inside[:2])
         if first == second:
@@ -106,6 +106,6 @@ def _images_in(folder: Path, notes: list[str]) -> list[Path]:
     return images
 
 
-def _top_folder(path: Path, folder: Path) -> str | None:
+def top_folder(path: Path, folder: Path) -> str | None:
     below = path.parts[len(folder.parts) :]
     return below[0] if len(below) > 1 else None

@@ -13,6 +13,12 @@ def counted(first: UsageError, total: int, plural: str) -> UsageError:
     return UsageError(f"{first} ({total:,} {plural} have faults)" if total > 1 else str(first))
 
 
+def count(notes: list[str], what: str, examples: Sequence[object]) -> None:
+    """For what is left out, and not refused."""
+    if examples:
+        notes.append(f"{what}: {len(examples)}, such as {examples[0]}")
+
+
 def read_each(read: Callable[[Item], Result], items: Iterable[Item], plural: str) -> Sequence[Result]:
     """Goes on past an item that is refused, to count the others."""
     results, first, total = [], None, 0

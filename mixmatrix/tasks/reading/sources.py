@@ -70,6 +70,11 @@ def find_file(folder: Path, name: str) -> Path:
     return found
 
 
+def find_listed(folder: Path, name: str) -> Path:
+    """`name` may have either kind of slash, and accents in either Unicode form. The result may not exist."""
+    return Path(os.path.normpath(find_file(folder, name.replace("\\", "/"))))
+
+
 def same_name(name: str, known: Collection[str]) -> str:
     """The known name that is `name` with its accents stored either way, or else `name`."""
     if name in known:
@@ -114,6 +119,13 @@ def read_text(path: Path, encoding: str) -> str:
         return path.read_text(encoding)
     except UnicodeError as error:
         raise wrong_encoding(path, encoding) from error
+
+
+def read_rows(file: Path, encoding: str) -> list[str]:
+    text = read_text(file, encoding)
+    if "\0" in text:  # UTF-16 with no byte-order mark is valid UTF-8
+        raise wrong_encoding(file, encoding)
+    return text.replace("\ufeff", "").split("\n")
 
 
 def wrong_encoding(path: Path, encoding: str) -> UsageError:

@@ -1,0 +1,1 @@
+"""What image and video generation share: the diffusion transformer, its objectives and its samplers."""

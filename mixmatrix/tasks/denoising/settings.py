@@ -1,0 +1,44 @@
+"""What can be set on both generation tasks."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from mixmatrix.errors import UsageError
+from mixmatrix.tasks.settings import Probability, Section, StackSettings, TaskSettings, TrainSettings
+
+TIMESTEPS = 1000
+
+
+class DiTSettings(StackSettings):
+    image_size: PositiveInt | tuple[PositiveInt, PositiveInt] = 256  # in pixels: a side, or [height, width]
+    patch: PositiveInt = 2  # of the latent, if there is one
+    autoencoder: str | None = None  # of diffusers: a folder, or OWNER/NAME[:SUBFOLDER]; None works in pixels
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (self.image_size, self.image_size) if isinstance(self.image_size, int) else self.image_size
+
+    def check_patches(self, stride: int) -> None:
+        """`stride` is the pixels across one latent."""
+        if any(side % (self.patch * stride) for side in self.shape):
+            latent = f" times the autoencoder's stride of {stride}" * (stride > 1)
+            raise UsageError(f"model.patch={self.patch}{latent} must divide model.image_size={self.image_size}")
+
+
+class DenoisingTrainSettings(TrainSettings):
+    objective: Literal["diffusion", "flow"] = "flow"
+    unconditional: Probability = 0.1  # the share of samples trained without their class or text, for guidance
+    ema: Probability = 0  # the decay of a moving average of the weights, which is then what is scored
+
+
+class SamplingSettings(Section):
+    steps: Annotated[int, Field(ge=1, le=TIMESTEPS)] = 250
+    solver: Literal["euler", "heun"] = "heun"  # of a flow; diffusion is sampled as in DDPM
+    guidance: NonNegativeFloat = 1  # the s of unconditional + s (conditional - unconditional)
+
+
+class DenoisingSettings(TaskSettings):
+    model: DiTSettings = DiTSettings()
+    train: DenoisingTrainSettings = DenoisingTrainSettings()
+    sampling: SamplingSettings = SamplingSettings()

@@ -1,0 +1,64 @@
+"""Labelled images for the generator, and the images to generate."""
+
+import random
+from dataclasses import replace
+from typing import Any, cast
+
+from mixmatrix.errors import UsageError
+from mixmatrix.tasks.batches import Samples
+from mixmatrix.tasks.data import DataInfo, TaskData
+from mixmatrix.tasks.denoising.autoencoder import latent_from, load_autoencoder
+from mixmatrix.tasks.denoising.frozen import device_for_caches
+from mixmatrix.tasks.denoising.held_out import Numbered, for_tuning
+from mixmatrix.tasks.denoising.pixels import from_bytes
+from mixmatrix.tasks.denoising.task import Batch
+from mixmatrix.tasks.imagegen.pictures import Latents, Pictures
+from mixmatrix.tasks.imagegen.reference import prepare_reference
+from mixmatrix.tasks.imagegen.sample import small_digits
+from mixmatrix.tasks.imagegen.settings import ImageGenSettings
+from mixmatrix.tasks.reading.cache import digest
+from mixmatrix.tasks.reading.labelled import LabelledImages, describe_labelled_images
+from mixmatrix.tasks.reading.sources import locate
+
+
+class ImageGenData(TaskData):
+    settings: ImageGenSettings
+
+    @classmethod
+    def describe(cls, settings: ImageGenSettings) -> DataInfo:
+        """The scored split has an entry for each image to generate, which takes the class of a held-out one."""
+        model, score, device = settings.model, settings.score, device_for_caches(settings.train)
+        coder = load_autoencoder(model.autoencoder, device) if model.autoencoder else None
+        if coder and coder.takes_clips:
+            raise UsageError(f"{model.autoencoder} encodes clips; model.autoencoder needs one for images")
+        model.check_patches(coder.stride if coder else 1)
+
+        info = describe_labelled_images(locate(settings.data, "small digits", small_digits), settings.data)
+        parts = [
+            Pictures(cast(LabelledImages, info.splits[name]), model.shape) for name in ("train", info.scored_split)
+        ]
+        reference = prepare_reference(parts[0], parts[1], score, device)
+        train, held_out = (Latents(part, coder) if coder else part for part in parts)
+        facts = {"clip": [1, *train[0][0].shape[-3:]], "reference": reference.key, "reference_images": reference.images}
+        return replace(
+            info,
+            fingerprint=digest(info.fingerprint, reference.key, coder and coder.fingerprint),
+            splits={"train": train, info.scored_split: Numbered(held_out, score.samples)},
+            facts={**info.facts, **facts},
+            notes=[
+                *info.notes,
+                f"{score.metric} is between {score.samples:,} generated images and {reference.described}",
+            ],
+        )
+
+    @classmethod
+    def hold_out(cls, train: Samples) -> tuple[Samples, Samples]:
+        kept, held_out = super().hold_out(train)
+        return kept, for_tuning(held_out)
+
+    def transform(self, sample: tuple[Any, ...], training: bool) -> Batch:
+        image, *rest = sample
+        mirrored = training and self.settings.data.mirror and random.random() < 0.5
+        if self.settings.model.autoencoder:
+            return Batch(latent_from(image[int(mirrored)], drawn=training), *rest)
+        return Batch(from_bytes(image[None, ..., ::-1] if mirrored else image[None]), *rest)

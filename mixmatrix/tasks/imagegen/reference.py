@@ -1,0 +1,52 @@
+"""The statistics that generated images are scored against, kept in the cache."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mixmatrix.errors import UsageError
+from mixmatrix.tasks.denoising.frozen import weights_digest
+from mixmatrix.tasks.imagegen.features import feature_network, features_of
+from mixmatrix.tasks.imagegen.frechet import Gaussian, fit_gaussian, read_gaussian
+from mixmatrix.tasks.imagegen.pictures import Pictures
+from mixmatrix.tasks.imagegen.settings import ScoreSettings
+from mixmatrix.tasks.reading.cache import cache_root, cached, digest
+
+KIND, FILE = "references", "reference.npz"
+
+
+class Reference(NamedTuple):
+    key: str  # follows the images and the features' weights
+    described: str
+    images: int | None  # which a file does not say
+
+
+def prepare_reference(train: Pictures, held_out: Pictures, score: ScoreSettings, device: torch.device) -> Reference:
+    network = score.features, weights_digest(feature_network(score.features, device))
+
+    def features(images: np.ndarray) -> Tensor:
+        return features_of(torch.tensor(images, device=device), score.features)
+
+    if score.reference not in ("train", "held_out"):
+        path = Path(score.reference).expanduser()
+        given = read_gaussian(path, features(train[0][0][None]).shape[1])
+        folder = cached(KIND, (digest(*(part.tobytes() for part in given)), network), lambda out: _save(out, given))
+        return Reference(folder.name, f"the statistics in {path.name}", None)
+
+    pictures, which = (train, "training") if score.reference == "train" else (held_out, "held-out")
+    if len(pictures) < 2:
+        raise UsageError(f"there is one {which} image, and score.reference needs two for a covariance")
+    batches = map(features, pictures.batches("measuring"))
+    folder = cached(KIND, (1, pictures.key, network), lambda out: _save(out, fit_gaussian(batches)))
+    return Reference(folder.name, f"the {len(pictures):,} {which} ones", len(pictures))
+
+
+def load_reference(key: str, width: int) -> Gaussian:
+    return read_gaussian(cache_root() / KIND / key / FILE, width)
+
+
+def _save(folder: Path, statistics: Gaussian) -> None:
+    np.savez(folder / FILE, mu=statistics.mu, sigma=statistics.sigma)

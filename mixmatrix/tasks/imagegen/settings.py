@@ -1,0 +1,32 @@
+"""What can be set on the image generation task."""
+
+import re
+from typing import Annotated
+
+from pydantic import Field
+
+from mixmatrix.tasks.denoising.settings import DenoisingSettings
+from mixmatrix.tasks.reading.labelled import LabelledImageSettings
+from mixmatrix.tasks.settings import Section
+
+INCEPTION, PIXELS = "inception", "pixels"
+
+
+class GenerationDataSettings(LabelledImageSettings):
+    mirror: bool = True  # half of the training images
+
+
+class ScoreSettings(Section):
+    features: str = INCEPTION  # or pixels, or a pretrained model of timm
+    samples: Annotated[int, Field(ge=2, le=1_000_000)] = 50_000  # that are generated
+    reference: str = "train"  # or held_out, or an .npz file with the features' mu and sigma
+
+    @property
+    def metric(self) -> str:
+        """Only the distance on Inception's features is FID."""
+        return "fid" if self.features == INCEPTION else "fd_" + re.sub(r"\W+", "_", self.features, flags=re.ASCII)
+
+
+class ImageGenSettings(DenoisingSettings):
+    data: GenerationDataSettings = GenerationDataSettings()
+    score: ScoreSettings = ScoreSettings()

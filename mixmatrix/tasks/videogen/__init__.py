@@ -1,0 +1,1 @@
+"""Streaming video generation with a block-causal DiT."""

@@ -1,0 +1,72 @@
+"""Find the videos of a data set: in one folder a class, or in CSV files of path and caption."""
+
+import os
+import unicodedata
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+from mixmatrix.errors import UsageError
+from mixmatrix.tasks.reading.class_folders import split_folders, top_folder
+from mixmatrix.tasks.reading.faults import count
+from mixmatrix.tasks.reading.listings import Entry, Kind, read_listing
+from mixmatrix.tasks.reading.sources import entries, files_by_split, files_under
+from mixmatrix.tasks.videogen.decoding import SUFFIXES
+from mixmatrix.tasks.videogen.settings import VideoDataSettings
+
+LAYOUT = "expected CLASS/VIDEO, train/CLASS/VIDEO with val/CLASS/VIDEO, or a CSV file of path and caption"
+CAPTIONS = Kind("video", "caption", "videos/0001.mp4", SUFFIXES, ("videos", "clips"), ("caption", "text", "name"))
+NO_CLASS = "video"
+
+
+class Video(NamedTuple):
+    path: Path
+    text: str  # its class or its caption
+    split: str
+
+
+def find_videos(root: Path, data: VideoDataSettings, notes: list[str]) -> tuple[list[Video], bool]:
+    """And whether their texts are captions."""
+    if root.is_file():
+        return _listed(root, [root], data, notes), True
+    if listings := [path for path in entries(root) if path.suffix.lower() in (".csv", ".tsv")]:
+        return _listed(root, listings, data, notes), True
+    return _in_folders(root, notes), data.captions
+
+
+def _in_folders(root: Path, notes: list[str]) -> list[Video]:
+    videos: list[Video] = []
+    for split, folder in split_folders(root, LAYOUT).items():
+        files = files_under(folder)
+        classes = {path: top_folder(path, folder) for path in files if path.suffix.lower() in SUFFIXES}
+        if not classes:
+            raise UsageError(f"{folder} holds no videos, such as .mp4 or .avi files; {LAYOUT}")
+        if any(classes.values()) and (loose := [path for path, name in classes.items() if name is None]):
+            raise UsageError(f"{loose[0]} is in no class folder; {LAYOUT}")
+        others = [path.relative_to(folder) for path in files if path not in classes and path.parent != folder]
+        count(notes, f"{split} files passed over as not being videos", others)
+        videos += [Video(path, _plain(name or NO_CLASS), split) for path, name in classes.items()]
+    return videos
+
+
+def _listed(root: Path, files: list[Path], data: VideoDataSettings, notes: list[str]) -> list[Video]:
+    found: dict[Video, list[Entry]] = defaultdict(list)
+    for split, named in files_by_split(root, files).items():
+        for stated, entry in (row for file in named for row in read_listing(file, CAPTIONS, data, notes)):
+            found[Video(entry.path, _plain(entry.text), stated or split)].append(entry)
+    count(notes, "rows listed again, and used once", [row.origin for rows in found.values() for row in rows[1:]])
+    count(notes, "rows left out for having no caption", [found[video][0].origin for video in found if not video.text])
+
+    missing = [rows[0] for video, rows in found.items() if video.text and not os.path.isfile(video.path)]
+    if missing and not data.skip_corrupt:
+        others = f", nor do {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise UsageError(
+            f"{missing[0].origin}: the video {missing[0].path} does not exist{others}; correct the name, or leave "
+            "such rows out with --set data.skip_corrupt=true"
+        )
+    count(notes, "rows left out because the video is missing", [entry.path for entry in missing])
+    return [video for video in found if video.text and os.path.isfile(video.path)]
+
+
+def _plain(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())

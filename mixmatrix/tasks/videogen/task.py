@@ -1,0 +1,72 @@
+"""The task `videogen`."""
+
+from collections.abc import Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mixmatrix.configs import task_config
+from mixmatrix.registry.catalog import register_task
+from mixmatrix.tasks.denoising.conditions import CaptionBytes, Classes, EncodedCaptions
+from mixmatrix.tasks.denoising.dit import DiT
+from mixmatrix.tasks.denoising.task import Batch, Denoising
+from mixmatrix.tasks.sums import Sums
+from mixmatrix.tasks.videogen.data import VideoGenData
+from mixmatrix.tasks.videogen.picture import draw_strips, write_gif
+from mixmatrix.tasks.videogen.settings import VideoGenSettings
+
+MOST_SHOWN, USUAL_FPS = 8, 8
+
+_CONFIG = task_config("videogen")
+
+
+@register_task("videogen")
+class VideoGeneration(Denoising):
+    """Video generation, frame after frame, from a class or a caption."""
+
+    version = 1
+    Settings, Data = VideoGenSettings, VideoGenData
+    presets, sizes = _CONFIG["presets"], _CONFIG["sizes"]
+    metric = "denoising_error"
+
+    settings: VideoGenSettings
+
+    def __init__(self, settings: VideoGenSettings, facts: Mapping[str, Any]) -> None:
+        super().__init__(settings, facts)
+        model, (blocks, channels, height, width) = settings.model, facts["clip"]
+        outputs, grid = self.objective.outputs * channels, (blocks, height, width)
+        self.model = DiT(model, channels, outputs, grid, video=True, reads_text="classes" not in facts)
+        if "classes" in facts:
+            self.conditioner = Classes(len(facts["classes"]), model.dim)
+        elif "text_width" in facts:
+            self.conditioner = EncodedCaptions(model.text_encoder, facts["text_width"], model.dim, model.text_length)
+        else:
+            self.conditioner = CaptionBytes(model.dim, model.text_length)
+        self.metrics = Sums("error", "clips")
+
+    def evaluate(self, batch: Batch) -> None:
+        errors = self.held_out_errors(batch)
+        self.metrics.update(error=errors, clips=torch.ones_like(errors))
+
+    def scores(self) -> dict[str, float]:
+        total = self.metrics.compute()
+        return {self.metric: float(total["error"] / total["clips"])}
+
+    def pixels(self, clips: Tensor) -> Tensor:
+        return super().pixels(clips.unflatten(2, (self.settings.model.patch_frames, -1)).flatten(1, 2))
+
+    def preview(self, batch: Batch, folder: Path) -> None:
+        """Real clips above generated ones of the same class or caption, and then longer ones from a stream."""
+        shown = slice(None, None, -(-len(batch.clips) // MOST_SHOWN))
+        conditions, blocks = batch.conditions[shown], batch.clips.shape[1]
+        sampler, fps = self.sampler(conditions, batch.seeds[shown].tolist()), self.settings.data.fps or USUAL_FPS
+        real, generated = (self.pixels(clips) for clips in (batch.clips[shown], sampler.clip(blocks)))
+        write_gif(torch.stack([real, generated]), fps, folder / "samples.gif")
+        if streamed := list(islice(sampler.stream(), self.settings.sampling.streamed * blocks)):
+            generated = self.pixels(torch.cat(streamed, dim=1))
+            write_gif(generated[None], fps, folder / "streamed.gif")
+        titles = [self.facts["classes"][label] for label in conditions] if "classes" in self.facts else conditions
+        draw_strips(generated, titles, folder / "predictions.png")
