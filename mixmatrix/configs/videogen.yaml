@@ -13,7 +13,7 @@ presets:
   quick:
     data: {sample: true, frames: 4}
     model: {image_size: 8, patch: 2, dim: 64, heads: 4, depth: 2, mlp_ratio: 2}
-    train: {steps: 800, batch_size: 8, lr: 5e-3, weight_decay: 0, threads: 1}
+    train: {steps: 640, batch_size: 8, lr: 5e-3, weight_decay: 0, threads: 1}
     sampling: {steps: 8, solver: euler, streamed: 3}
 
   # For UCF-101, or any folders of classes.

@@ -166,6 +166,8 @@ class Store:
         """A run's file. A folder store is looked in first, since MLflow's recorded path is wrong once it has moved."""
         if (folder := self.artifact_folder(run_id)) and (folder / name).exists():
             return folder / name
+        if folder and folder.is_dir():
+            raise UsageError(f"the run {run_id} has no {name}")
         try:
             with self.impatient():
                 return Path(self.client.download_artifacts(run_id, name, str(scratch)))

@@ -3,11 +3,10 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mixmatrix.errors import UsageError
-from mixmatrix.mixers.depthwise import depthwise_conv2d
+from mixmatrix.mixers.depthwise import depthwise_conv2d, depthwise_conv3d
 from mixmatrix.mixers.layout import Layout
 from mixmatrix.mixers.ordered import latest
 from mixmatrix.mixers.tokens import drop_padding
@@ -71,4 +70,4 @@ class TokenConvolution(nn.Module):
             return depthwise_conv2d(x[:, :, None], weight[:, :, None], bias, [0, *padding])[:, :, 0]
         if len(self.kernel) == 2:
             return depthwise_conv2d(x, weight, bias, padding, spare)
-        return F.conv3d(x, weight, bias, padding=padding, groups=len(weight))
+        return depthwise_conv3d(x, weight, bias, padding)

@@ -1,4 +1,4 @@
-"""A depthwise 2-D convolution that is tuned for a CPU, forwards and backwards."""
+"""Depthwise convolutions that are tuned for a CPU, forwards and backwards."""
 
 from typing import Any
 
@@ -15,11 +15,29 @@ WIDE, FEWEST_PIXELS, FEWEST_VALUES = 81, 196, 2**19  # taps, and the sizes from 
 
 def depthwise_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, padding: list[int], spare: bool = False) -> Tensor:
     """`F.conv2d` of x [B, C, H, W] with a filter for each channel, [C, 1, h, w]. A `spare` x may be overwritten."""
-    if not (tuned_for(x) and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")):
+    if not _is_tuned(x):
         return F.conv2d(x, weight, bias, padding=padding, groups=len(weight))
     if torch.is_grad_enabled() and weight.requires_grad:
         return _FoldedGradient.apply(x, weight, bias, padding)
     return _in_slabs(x, weight, bias, padding, spare)
+
+
+def depthwise_conv3d(x: Tensor, weight: Tensor, bias: Tensor | None, padding: list[int]) -> Tensor:
+    """The same of x [B, C, T, H, W], as a 2-D convolution of all the frames for each tap in time."""
+    if not _is_tuned(x):
+        return F.conv3d(x, weight, bias, padding=padding, groups=len(weight))
+    frames, taps = F.pad(x.movedim(1, -1), (0, 0, 0, 0, 0, 0, padding[0], padding[0])), weight.shape[2]
+    length = frames.shape[1] - taps + 1
+    windows = (frames[:, tap : tap + length].flatten(0, 1).movedim(-1, 1) for tap in range(taps))
+    terms = [
+        depthwise_conv2d(window, weight[:, :, tap], None if tap else bias, padding[1:])
+        for tap, window in enumerate(windows)
+    ]
+    return sum(terms[1:], terms[0]).unflatten(0, (len(x), length)).movedim(2, 1)
+
+
+def _is_tuned(x: Tensor) -> bool:
+    return tuned_for(x) and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 
 def _takes_slabs(x: Tensor, weight: Tensor) -> bool:

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mixmatrix.mixers.depthwise import depthwise_conv2d
+from mixmatrix.mixers.depthwise import depthwise_conv2d, depthwise_conv3d
 
 
 def plain(x, weight, bias, padding):
@@ -36,3 +36,12 @@ def test_first_and_second_gradients_are_those_of_the_plain_convolution(shape, ke
     for ours, exact in zip(results(depthwise_conv2d, torch.float32), results(plain, torch.float64), strict=True):
         assert ours.shape == exact.shape
         assert (ours - exact).norm() <= 1e-4 * exact.norm()
+
+
+@pytest.mark.parametrize("padding", [[0, 2, 1], [1, 2, 1]])
+def test_a_video_is_convolved_as_by_conv3d(padding):
+    torch.manual_seed(0)
+    x, weight, bias = (torch.randn(shape, requires_grad=True) for shape in ((2, 3, 4, 3, 5), (3, 1, 3, 5, 3), (3,)))
+    ours, theirs = depthwise_conv3d(x, weight, bias, padding), F.conv3d(x, weight, bias, padding=padding, groups=3)
+    found = [(y, *torch.autograd.grad(y.square().sum(), (x, weight, bias))) for y in (ours, theirs)]
+    torch.testing.assert_close(*found, atol=1e-3, rtol=1e-4)

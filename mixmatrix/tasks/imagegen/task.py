@@ -37,6 +37,7 @@ class ImageGeneration(Denoising):
     metric = "fid"
 
     settings: ImageGenSettings
+    metrics: Generated
 
     def __init__(self, settings: ImageGenSettings, facts: Mapping[str, Any]) -> None:
         super().__init__(settings, facts)
@@ -75,5 +76,6 @@ class ImageGeneration(Denoising):
             axes = figure.add_subplot(1, len(shown), column + 1)
             axes.set_axis_off()
             axes.imshow(torch.cat(tuple(to_bytes(images)), dim=1).permute(1, 2, 0).cpu(), interpolation="nearest")
+            axes.hlines(np.arange(1, SHOWN_OF_EACH) * images.shape[2] - 0.5, -0.5, images.shape[3] - 0.5, "white", lw=3)
             axes.set_title(names[label][:14], y=1, fontsize=9, parse_math=False)
         figure.savefig(folder / "predictions.png")
