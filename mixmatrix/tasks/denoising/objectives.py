@@ -1,6 +1,7 @@
 """Diffusion (Ho et al., arXiv 2006.11239) and flow matching (Lipman et al., arXiv 2210.02747).
 
 Clips are [B, T, C, H, W], and a level is a whole number from 0, the least noise, to 999.
+diffusers is imported late, since it asks for CUDA, after which a process cannot be forked to use a GPU.
 """
 
 import functools
@@ -10,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from diffusers import DDPMScheduler, FlowMatchEulerDiscreteScheduler, FlowMatchHeunDiscreteScheduler
 from torch import Tensor
 
 from mixmatrix.tasks.denoising.settings import TIMESTEPS, SamplingSettings
@@ -30,6 +30,8 @@ class Flow:
         return error, error
 
     def scheduler(self, sampling: SamplingSettings, in_pixels: bool) -> Any:
+        from diffusers import FlowMatchEulerDiscreteScheduler, FlowMatchHeunDiscreteScheduler
+
         if sampling.solver == "heun":
             (scheduler := FlowMatchHeunDiscreteScheduler(TIMESTEPS)).set_timesteps(sampling.steps)
         else:
@@ -58,6 +60,8 @@ class Diffusion:
         return error, error + _mean(torch.where(_along_clips(level) == 0, last, kl)) / math.log(2)
 
     def scheduler(self, sampling: SamplingSettings, in_pixels: bool) -> Any:
+        from diffusers import DDPMScheduler
+
         scheduler = DDPMScheduler(
             TIMESTEPS, variance_type="learned_range", clip_sample=in_pixels, timestep_spacing="linspace"
         )
@@ -70,6 +74,8 @@ OBJECTIVES: dict[str, type[Flow | Diffusion]] = {"flow": Flow, "diffusion": Diff
 
 @functools.cache
 def _coefficients(device: torch.device) -> Tensor:
+    from diffusers import DDPMScheduler
+
     beta = DDPMScheduler(TIMESTEPS).betas.double()
     a = (1 - beta).cumprod(0)
     before = a / (1 - beta)
