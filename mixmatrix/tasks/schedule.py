@@ -2,7 +2,9 @@
 
 import math
 
-from mixmatrix.tasks.settings import TrainSettings
+from torch.optim import Optimizer
+
+from mixmatrix.tasks.settings import CyclicSettings, TrainSettings
 
 
 def lr_factor(train: TrainSettings, steps: int, step: int) -> float:
@@ -32,6 +34,14 @@ def one_cycle(warmup: float, steps: int, step: int) -> float:
     """From 0 up to 1 over the warm-up, and back to 0 over the rest, each along half a cosine."""
     done = step / max(steps, 1)
     return 1 - _half_cosine(done / warmup) if done < warmup else _half_cosine((done - warmup) / (1 - warmup))
+
+
+def cycle_beta(train: CyclicSettings, steps: int, step: int, optimizer: Optimizer) -> None:
+    """Set Adam's first beta for this step."""
+    if train.schedule == "one_cycle" and train.low_beta is not None:
+        first = _between(train.betas[0], train.low_beta, one_cycle(train.warmup, steps, step))
+        for group in optimizer.param_groups:
+            group["betas"] = (first, train.betas[1])
 
 
 def _between(low: float, high: float, share: float) -> float:

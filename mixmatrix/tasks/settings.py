@@ -90,6 +90,10 @@ class TrainSettings(Section):
         return max(1, round(self.epochs * samples / self.batch_size)) if self.steps is None else self.steps
 
 
+class CyclicSettings(TrainSettings):
+    low_beta: Probability | None = None  # under one_cycle, the first beta falls to this as the rate peaks
+
+
 class TransformerSettings(Section):
     dim: PositiveInt = 64
     depth: PositiveInt = 2

@@ -1,7 +1,6 @@
 """A place seen on many dates, with a label for each pixel. Its arrays stay on disk and are read in parts."""
 
 import contextlib
-import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from mixmatrix.errors import UsageError
+from mixmatrix.tasks.reading.arrays import open_array
 from mixmatrix.tasks.reading.sources import read_text
 
 FILL = 1e12  # no sensor measures this much; GDAL and netCDF mark gaps with 1e36 and more
@@ -34,7 +34,7 @@ class Scene:
 
     def open_series(self, path: Path) -> np.ndarray:
         """[T, C, H, W], memory-mapped. A single band may lack its axis."""
-        array = _open_array(path)
+        array = open_array(path)
         if array.ndim == 3:
             return array[:, None]
         if array.ndim != 4:
@@ -44,7 +44,7 @@ class Scene:
 
     def open_labels(self) -> np.ndarray:
         """[H, W], memory-mapped, if the file is as it should be."""
-        array = _open_array(self.labels)
+        array = open_array(self.labels)
         if array.ndim == 3 and not self.bands_last:
             return array[0]
         return array[..., 0] if array.shape[2:] == (1,) else array
@@ -140,26 +140,6 @@ def parse_date(value: object, place: str) -> date:
         with contextlib.suppress(ValueError):
             return datetime.fromisoformat(text).date()
     raise UsageError(f"{place} has the date {value!r:.40}; write dates as YYYY-MM-DD or YYYYMMDD")
-
-
-def _open_array(path: Path) -> np.ndarray:
-    try:
-        status = path.stat()
-        array = _mapped(path, status.st_size, status.st_mtime_ns)
-    except FileNotFoundError:
-        raise UsageError(f"{path} does not exist") from None
-    except OSError:
-        raise
-    except Exception as error:  # NumPy parses the header as Python, which raises many kinds
-        raise UsageError(f"{path} is cut short, or is not an array of numbers from numpy.save ({error})") from error
-    if array.dtype.kind not in "biuf" or array.size == 0:
-        raise UsageError(f"{path} holds no real numbers: it is {array.dtype} of the shape {list(array.shape)}")
-    return array
-
-
-@functools.lru_cache(128)  # each holds a file open
-def _mapped(path: Path, size: int, modified: int) -> np.ndarray:
-    return np.asarray(np.lib.format.open_memmap(path, mode="r"))
 
 
 def _sides(shape: Sequence[int]) -> str:

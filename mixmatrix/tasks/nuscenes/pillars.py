@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mixmatrix.tasks.nuscenes.layers import SLOW_NORM, RowNorm
+from mixmatrix.tasks.nuscenes.layers import SLOW_NORM
 from mixmatrix.tasks.nuscenes.settings import DSVTSettings
+from mixmatrix.tasks.row_norm import RowNorm
 
 
 class Pillars(NamedTuple):

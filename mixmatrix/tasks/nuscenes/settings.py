@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from mixmatrix.tasks.settings import DataSettings, Fraction, Probability, Section, TaskSettings, TrainSettings
+from mixmatrix.tasks.settings import CyclicSettings, DataSettings, Fraction, Section, TaskSettings
 
 MOST_BOXES = 500  # in a sample: the benchmark's limit
 
@@ -55,10 +55,6 @@ class AugmentSettings(Section):
     policy: Literal["none", "mirror", "published"] = "none"  # published also turns, scales and shifts
     paste: Fraction = 0  # the share of the run, from its start, in which objects of other samples are pasted in
     balance: bool = False  # resample so that every class has an equal share of an epoch
-
-
-class CyclicSettings(TrainSettings):
-    low_beta: Probability | None = None  # under one_cycle, the first beta falls to this as the rate peaks
 
 
 class NuScenesSettings(TaskSettings):

@@ -19,7 +19,7 @@ from mixmatrix.tasks.nuscenes.pillar_head import PillarHead
 from mixmatrix.tasks.nuscenes.pillars import PillarEncoder
 from mixmatrix.tasks.nuscenes.query_head import QueryHead
 from mixmatrix.tasks.nuscenes.settings import NuScenesSettings
-from mixmatrix.tasks.schedule import one_cycle
+from mixmatrix.tasks.schedule import cycle_beta
 
 
 @register_task("nuscenes")
@@ -57,8 +57,4 @@ class LidarDetection(Task):
         draw_from_above(batch, self.detect(batch), self.settings.model.extent, folder / "predictions.png")
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        train = self.settings.train
-        if train.schedule == "one_cycle" and train.low_beta is not None:
-            height = one_cycle(train.warmup, self.trainer.max_steps, self.global_step)
-            for group in self.trainer.optimizers[0].param_groups:
-                group["betas"] = (train.betas[0] + (train.low_beta - train.betas[0]) * height, train.betas[1])
+        cycle_beta(self.settings.train, self.trainer.max_steps, self.global_step, self.trainer.optimizers[0])
