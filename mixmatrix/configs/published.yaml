@@ -68,3 +68,11 @@ benchmarks:
         settings: {model.dim: 64}
         scores:
           attention: [0.643, *tsvit]
+
+  points:
+    samples: {train: 1201, val: 312}
+    free: [train.validations]
+    models:
+      - name: PTv3
+        scores:
+          attention: [0.776, "Pointcept/Pointcept (from 13 views of a scene; ours is from one)"]

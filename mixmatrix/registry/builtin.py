@@ -33,6 +33,7 @@ TASKS = {
     "text": "mixmatrix.tasks.text.task",
     "handwriting": "mixmatrix.tasks.handwriting.task",
     "earth": "mixmatrix.tasks.earth.task",
+    "points": "mixmatrix.tasks.points.task",
     "recall": "mixmatrix.tasks.recall.task",
 }
 

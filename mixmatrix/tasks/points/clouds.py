@@ -1,0 +1,65 @@
+"""Labelled point clouds, in memory and on disk."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+VOID = -1
+
+
+class Cloud(NamedTuple):
+    xyz: np.ndarray  # [N, 3], in metres
+    shade: np.ndarray  # remission [N, 1] or colour [N, 3], from 0 to 1
+    normals: np.ndarray | None  # [N, 3], of a room
+    labels: np.ndarray  # [N]: a place in the list of classes, or VOID
+
+    @property
+    def features(self) -> np.ndarray:
+        """A scan's coordinates say where the sensor is. A room's origin means nothing."""
+        return np.hstack([self.xyz, self.shade] if self.normals is None else [self.shade, self.normals])
+
+    def chosen(self, rows: np.ndarray) -> "Cloud":
+        normals = None if self.normals is None else self.normals[rows]
+        return Cloud(self.xyz[rows], self.shade[rows], normals, self.labels[rows])
+
+    def finite(self) -> "Cloud":
+        values = np.hstack([part for part in self[:3] if part is not None])
+        return self if np.isfinite(values).all() else self.chosen(np.isfinite(values).all(1))
+
+
+class Stored(Protocol):
+    """A cloud's files."""
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """The coordinates first, and the labels last."""
+
+    @property
+    def place(self) -> str:
+        """The same for clouds that show the same things."""
+
+    def read(self) -> Cloud:
+        """Raises `UsageError` with the name of a file that is at fault."""
+
+
+@dataclass(frozen=True)
+class Clouds:
+    stored: Sequence[Stored]
+
+    def __len__(self) -> int:
+        return len(self.stored)
+
+    def __getitem__(self, index: int) -> Cloud:
+        return self.stored[index].read().finite()
+
+
+class Found(NamedTuple):
+    """What a reader found, before any point is looked at."""
+
+    splits: Mapping[str, Sequence[Stored]]
+    classes: Sequence[str]
+    features: int
+    notes: Sequence[str]

@@ -1,0 +1,112 @@
+"""Clouds from either layout, as checked splits."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from mixmatrix.errors import UsageError
+from mixmatrix.tasks.data import DataInfo
+from mixmatrix.tasks.points.clouds import Clouds, Found, Stored
+from mixmatrix.tasks.points.scannet import is_scannet, read_scannet
+from mixmatrix.tasks.points.scoring import scores_of
+from mixmatrix.tasks.points.semantickitti import find_sequences, read_semantickitti
+from mixmatrix.tasks.points.settings import PointsSettings
+from mixmatrix.tasks.points.survey import Survey, survey
+from mixmatrix.tasks.reading.cache import digest
+from mixmatrix.tasks.reading.sources import Source
+
+MOST_VOXELS_ACROSS = 50_000  # a coordinate has 16 bits, and augmentation enlarges a cloud
+WIDEST_ROOM = 100  # metres; elastic distortion fills the box around a room with noise
+
+Surveyed = Sequence[tuple[Stored, Survey]]
+
+
+def describe_clouds(source: Source, settings: PointsSettings) -> DataInfo:
+    found = _find(source, settings)
+    listed = [stored for split in found.splits.values() for stored in split]
+    surveys = dict(zip(listed, survey(listed, len(found.classes)), strict=True))
+    for stored, surveyed in surveys.items():
+        _check_span(stored, surveyed.span, settings)
+
+    splits = {}
+    for split, own in found.splits.items():
+        splits[split] = [(stored, surveys[stored]) for stored in own if surveys[stored].points]
+        if not any(any(surveyed.by_class) for _, surveyed in splits[split]):
+            raise UsageError(f"no finite point of the {split} split has a class, as in {own[0].files[-1]}")
+    return DataInfo(
+        name=source.name,
+        fingerprint=digest({split: [surveyed.digest for _, surveyed in own] for split, own in splits.items()}),
+        splits={split: Clouds([stored for stored, _ in own]) for split, own in splits.items()},
+        facts={
+            "classes": list(found.classes),
+            "features": found.features,
+            "most_points": max(surveyed.points for surveyed in surveys.values()),
+        },
+        notes=[*found.notes, *_point_notes(list(surveys.items())), *_split_notes(splits, found.classes)],
+        sample=source.sample,
+    )
+
+
+def _find(source: Source, settings: PointsSettings) -> Found:
+    if source.path is None:
+        raise UsageError(f"{source.name} does not exist; clouds are read from a folder, not from the Hugging Face Hub")
+    if is_scannet(source.path):
+        return read_scannet(source.path)
+    if (sequences := find_sequences(source.path)) is None:
+        raise UsageError(
+            f"{source.path} has neither SemanticKITTI's sequences/NN/velodyne/*.bin nor ScanNet's "
+            "train/SCENE/coord.npy; ScanNet's meshes must first be prepared with Pointcept's preprocess_scannet.py"
+        )
+    if settings.augment.policy == "indoor":
+        raise UsageError(
+            f"{source.path} holds LiDAR scans, and this recipe is for rooms; use --preset paper_outdoor, or add "
+            "--set augment.policy=outdoor"
+        )
+    return read_semantickitti(sequences)
+
+
+def _check_span(stored: Stored, span: float, settings: PointsSettings) -> None:
+    voxel = settings.model.voxel
+    limits = {f"at model.voxel={voxel:g}": MOST_VOXELS_ACROSS * voxel}
+    if settings.augment.policy == "indoor":
+        limits["under augment.policy=indoor"] = WIDEST_ROOM
+    for condition, limit in limits.items():
+        if span > limit:
+            raise UsageError(
+                f"{stored.files[0]} is {span:.4g} m across, and the limit {condition} is {limit:g} m; does it have a "
+                "stray point, or another unit than metres?"
+            )
+
+
+def _point_notes(everything: Surveyed) -> Iterator[str]:
+    if damaged := [(stored, surveyed.not_finite) for stored, surveyed in everything if surveyed.not_finite]:
+        count = sum(count for _, count in damaged)
+        yield f"points left out for a value that is not finite: {count:,}, such as in {_short(damaged[0][0])}"
+    if empty := [stored for stored, surveyed in everything if not surveyed.points]:
+        yield f"clouds left out for having no points: {len(empty):,}, such as {_short(empty[0])}"
+    total = sum(surveyed.points for _, surveyed in everything)
+    if void := total - sum(sum(surveyed.by_class) for _, surveyed in everything):
+        yield f"points of no class, which are seen but neither learned nor scored: {void:,} of {total:,}"
+
+
+def _split_notes(splits: Mapping[str, Surveyed], classes: Sequence[str]) -> Iterator[str]:
+    train, val = (np.sum([surveyed.by_class for _, surveyed in splits[split]], axis=0) for split in ("train", "val"))
+    names = np.array(classes)
+    if (unlearned := names[(train == 0) & (val > 0)]).size:
+        yield f"classes of val with no training point: {', '.join(unlearned)}"
+    yield f"miou is from a single pass, and is the mean over all {len(classes)} classes, as in the benchmark"
+    if (absent := names[val == 0]).size:
+        yield f"classes that val lacks, which count as 0 in miou and are left out of miou_present: {', '.join(absent)}"
+    seen = {surveyed.digest for _, surveyed in splits["train"]}
+    if copies := [stored for stored, surveyed in splits["val"] if surveyed.digest in seen]:
+        yield f"val clouds that are exact copies of training clouds: {len(copies):,}, such as {_short(copies[0])}"
+
+    commonest = train.argmax()
+    scores = scores_of(np.outer(val, np.arange(len(classes)) == commonest), classes)
+    figures = ", ".join(f"{name} {scores[name]:.4f}" for name in ("miou", "miou_present", "accuracy"))
+    yield f"always answering {classes[commonest]}, the commonest in training, has {figures}"
+
+
+def _short(stored: Stored) -> str:
+    """A note travels with the run, so it names a file without the folders above its data set."""
+    return "/".join(stored.files[0].parts[-3:])

@@ -1,0 +1,74 @@
+"""The task `points`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from torchmetrics import MetricCollection
+from torchmetrics.classification import MulticlassConfusionMatrix
+
+from mixmatrix.configs import task_config
+from mixmatrix.registry.catalog import register_task
+from mixmatrix.tasks.base import Task
+from mixmatrix.tasks.points.clouds import VOID, Cloud
+from mixmatrix.tasks.points.data import PointsData
+from mixmatrix.tasks.points.loss import segmentation_loss
+from mixmatrix.tasks.points.model import PTv3
+from mixmatrix.tasks.points.picture import draw_clouds
+from mixmatrix.tasks.points.scoring import scores_of
+from mixmatrix.tasks.points.settings import PointsSettings
+from mixmatrix.tasks.points.voxels import Batch
+from mixmatrix.tasks.schedule import cycle_beta
+from mixmatrix.tasks.sums import Sums
+
+
+@register_task("points")
+class PointSegmentation(Task):
+    """Semantic segmentation of point clouds with Point Transformer V3."""
+
+    version = 1
+    Settings, Data = PointsSettings, PointsData
+    presets = task_config("points")["presets"]
+    mlp_setting = "model.mixer_mlp_ratio"
+    metric, higher_is_better = "miou", True
+
+    metrics: MetricCollection
+
+    def __init__(self, settings: PointsSettings, facts: Mapping[str, Any]) -> None:
+        super().__init__(settings, facts)
+        classes, largest_scene = len(facts["classes"]), facts["most_points"] * (2 if settings.augment.merge else 1)
+        self.model = PTv3(settings.model, facts["features"], classes, largest_scene)
+        confusion = MulticlassConfusionMatrix(classes, ignore_index=VOID, validate_args=False)
+        self.metrics = MetricCollection({"confusion": confusion, "sums": Sums("loss")}, compute_groups=False)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Logits for each of the batch's labels: outside training, every point has those of its voxel."""
+        logits = self.model(batch.scenes, batch.cells, batch.features).float()
+        return logits if batch.voxel_of is None else logits.index_select(0, batch.voxel_of)
+
+    def loss(self, batch: Batch) -> Tensor:
+        return segmentation_loss(self(batch), batch.labels)
+
+    def evaluate(self, batch: Batch) -> None:
+        logits = self(batch)
+        self.metrics["confusion"].update(logits.argmax(1), batch.labels)
+        self.metrics["sums"].update(
+            loss=F.cross_entropy(logits, batch.labels, ignore_index=VOID, reduction="sum")[None]
+        )
+
+    def scores(self) -> dict[str, float]:
+        totals = self.metrics.compute()
+        confusion = totals["confusion"].cpu().numpy()
+        return scores_of(confusion, self.facts["classes"]) | {"loss": float(totals["loss"]) / int(confusion.sum())}
+
+    def preview(self, batch: list[tuple[Cloud, Batch]], folder: Path) -> None:
+        predicted = [(cloud, self(voxels).argmax(1).cpu().numpy()) for cloud, voxels in batch]
+        draw_clouds(predicted, self.facts["classes"]).savefig(folder / "predictions.png")
+
+    def lr_scale(self, parameter: str) -> float:
+        return self.settings.train.block_lr if parameter.startswith("model.stages.") else 1
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        cycle_beta(self.settings.train, self.trainer.max_steps, self.global_step, self.trainer.optimizers[0])
