@@ -4,7 +4,6 @@ sources:
   - &deit facebookresearch/deit
   - &padre PADRe's poster, arXiv 2407.11306
   - &dsvt Haiyang-W/DSVT
-  - &dit facebookresearch/DiT
   - &tsvit michaeltrs/DeepSatModels
 
 benchmarks:
@@ -70,10 +69,10 @@ benchmarks:
         scores:
           attention: [0.643, *tsvit]
 
-  imagegen:
-    samples: {train: 1281167, val: 50000}
-    free: [train.micro_batch, train.validations]
+  points:
+    samples: {train: 1201, val: 312}
+    free: [train.validations]
     models:
-      - name: DiT-XL/2
+      - name: PTv3
         scores:
-          attention: [19.5, *dit]
+          attention: [0.776, "Pointcept/Pointcept (from 13 views of a scene; ours is from one)"]
