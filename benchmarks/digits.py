@@ -29,5 +29,5 @@ if __name__ == "__main__":
         if run.task == "imagegen" and run.status == "finished" and run.current:
             task = restore(load_checkpoint(store.artifact_folder(run.run_id) / "checkpoint.pt"), {})
             with torch.no_grad():
-                images = to_bytes(task.generate(ASKED, range(len(ASKED)))).float().mean(1).flatten(1)
+                images = to_bytes(task.generate(ASKED, range(len(ASKED)))).amax(1).flatten(1)  # without the colour
             print(f"{run.name}: {classifier.score(images, ASKED):.3f}")

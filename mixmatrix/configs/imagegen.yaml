@@ -15,8 +15,8 @@ presets:
   quick:
     data: {sample: true, mirror: false}
     model: {image_size: 12, patch: 3, dim: 64, heads: 4, depth: 2, mlp_ratio: 2}
-    train: {steps: 1000, batch_size: 24, lr: 1e-2, weight_decay: 0, validations: 1, threads: 1}
-    sampling: {steps: 10, solver: euler, guidance: 1.5}
+    train: {steps: 1200, batch_size: 24, lr: 1e-2, weight_decay: 0, validations: 1, threads: 1}
+    sampling: {steps: 10, solver: euler, guidance: 2}
     score: {features: pixels, samples: 500}
 
   small:

@@ -64,7 +64,7 @@ def fill_slots(model: nn.Module, pattern: Sequence[tuple[Plugin, Mapping[str, An
     if len(pattern) > (layers := 1 + max(slot.site.layer for slot in slots.values())):
         raise UsageError(
             f"a pattern of {len(pattern)} mixers does not fit a model of {layers} layers, so part of it would go "
-            f"untested; shorten it, or add --set model.depth={len(pattern)}"
+            f"untested; shorten it, or deepen the model, as with --set model.depth={len(pattern)}"
         )
     for path, slot in slots.items():
         plugin, options = pattern[slot.site.layer % len(pattern)]

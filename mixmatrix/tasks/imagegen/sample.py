@@ -1,8 +1,9 @@
-"""Sample data in ImageNet's layout: a real digit a picture, whose patches must agree on its slant and stroke."""
+"""Sample data in ImageNet's layout: a real digit a picture, in an ink that its patches must agree on."""
 
 from pathlib import Path
 
-from PIL import Image
+import numpy as np
+from PIL import Image, ImageColor
 
 from mixmatrix.tasks.digits import digits_by_split
 from mixmatrix.tasks.reading.cache import cached
@@ -15,7 +16,11 @@ def small_digits() -> Path:
 
 
 def _write(root: Path) -> None:
+    rng = np.random.default_rng(0)
     for split, (images, values) in digits_by_split().items():
         for number, (image, value) in enumerate(zip(images, values, strict=True)):
             (folder := root / split / str(value)).mkdir(parents=True, exist_ok=True)
-            Image.fromarray(image).save(folder / f"{number:04}.png")
+            ink = ImageColor.getrgb(f"hsv({rng.integers(360)},40%,100%)")
+            Image.fromarray((image[..., None] * np.array(ink) // 255).astype(np.uint8)).save(
+                folder / f"{number:04}.png"
+            )
