@@ -95,6 +95,7 @@ def test_scores_on_other_terms_have_other_identities(folders, tmp_path):
         ({"mu": np.zeros(2048), "sigma": np.eye(4)}, "gives 192 features"),
         ({"arr_0": np.zeros(3)}, "an .npz file with mu and sigma"),
         ({"mu": np.full(192, np.nan), "sigma": np.eye(192)}, "not finite"),
+        ({"mu": np.zeros(192), "sigma": -np.eye(192)}, "is no covariance"),
         (None, "an .npz file with mu and sigma"),
     ],
 )
@@ -112,7 +113,7 @@ def test_a_sample_that_is_not_finite_gets_no_score(folders):
     assert task.scores()["fd_pixels"] > 0
     task.settings = settings_of("imagegen", overrides={"sampling.guidance": 1e38})
     task.evaluate(batch)
-    assert np.isnan(task.scores()["fd_pixels"]) and np.isfinite(task.scores()["denoising_error"])
+    assert np.isnan(task.scores()["fd_pixels"]) and np.isfinite(task.scores()["flow_error"])
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """Folders of videos and files of captions, as people have them."""
 
 import shutil
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -84,16 +85,87 @@ def test_a_phones_sideways_video_is_upright(tmp_path):
 
 def test_unreadable_and_short_videos_are_named(folders):
     (folders / "run/notes.mp4").write_text("not a video")
-    whole = video(folders / "run/cut.avi", 50, frames=1000).read_bytes()
+    whole = video(folders / "run/cut.avi", 50, frames=100).read_bytes()
     (folders / "run/cut.avi").write_bytes(whole[: len(whole) // 2])
     video(folders / "walk/short.avi", 60, frames=1)
-    with pytest.raises(UsageError, match=r"cut\.avi \(it is cut off.*cannot be read as a video, nor can 1 more"):
+    with pytest.raises(UsageError, match=r"cut\.avi \(.*cannot be read as a video, nor can 1 more"):
         describe("videogen", folders)
     info = describe("videogen", folders, {"data.skip_corrupt": True})
     assert "unreadable videos left out: 2" in info.notes[0] and "short.avi (1 frames)" in info.notes[1]
     assert len(contents(info, "train") | contents(info, "val")) == 10
-    with pytest.raises(UsageError, match=r"no video is left.*shorter than data\.frames=8: 11"):
+    with pytest.raises(UsageError, match=r"no video is left in train.*shorter than data\.frames=8: 11"):
         describe("videogen", folders, {"data.skip_corrupt": True, "data.frames": 8})
+
+
+def encoded(path, codec, times, rate=10, **properties):
+    """Noise, so that every frame takes room, around a grey that says which frame it is. `times` are in hundredths."""
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate, width=32, height=32, time_base=Fraction(1, 100))
+        for name, value in {"time_base": Fraction(1, 100), **properties}.items():
+            setattr(stream.codec_context, name, value)
+        for number, time in enumerate(times):
+            pixels = np.random.default_rng(number).integers(256, size=(32, 32, 3), dtype=np.uint8)
+            pixels[:, 8:24] = 40 * number % 256
+            frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
+            frame.pts, frame.time_base = time, Fraction(1, 100)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.avi", "mpeg4"), ("a.mkv", "mpeg4"), ("a.webm", "libvpx"), ("a.flv", "flv")])
+def test_a_video_is_found_cut_off_by_its_frames_or_its_seconds(tmp_path, name, codec):
+    path = encoded(tmp_path / name, codec, range(0, 1000, 10))
+    assert len(read_frames(path, (8, 8), None)) == 100
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    with pytest.raises(Unreadable, match=r"cut off, after .* of its (\d+ frames|(9\.9|10\.0) seconds)"):
+        read_frames(path, (8, 8), None)
+
+
+def test_the_rate_follows_the_clock_of_an_uneven_video(tmp_path):
+    frames = read_frames(encoded(tmp_path / "a.mkv", "mpeg4", [0, 5, 10, 40, 45]), (32, 32), 10)
+    assert [round(frame[:, :, 16].mean() / 40) for frame in frames[:5]] == [0, 2, 2, 2, 3]
+
+
+def test_wide_pixels_are_stretched_before_the_crop(tmp_path):
+    [frame] = read_frames(encoded(tmp_path / "a.mp4", "mpeg4", [0], sample_aspect_ratio=Fraction(2)), (32, 32), None)
+    [square] = read_frames(encoded(tmp_path / "b.mp4", "mpeg4", [0]), (32, 32), None)
+    assert frame[:, :, 2:-2].mean() < 10 < square[:, :, 2:-2].mean()
+
+
+def test_what_bears_on_the_score_is_noted(folders):
+    settings = {"data.fps": 16, "data.captions": True, "model.text_length": 3}
+    notes = "\n".join(describe("videogen", folders, settings).notes)
+    assert "cut to model.text_length=3: 5" in notes and "repeated to reach data.fps=16.0: 10" in notes
+    assert "val clips: 2, each scored 128 times" in notes
+
+
+def test_no_class_is_held_out_whole_and_no_given_split_is_replaced(folders, tmp_path):
+    video(folders / "zigzag/only.avi", 99)
+    assert (99, (0, 1), 2) in contents(describe("videogen", folders), "train")
+    folders.rename(tmp_path / "train")
+    video(tmp_path / "val/run/short.avi", 1, frames=1)
+    with pytest.raises(UsageError, match=r"no video is left in val.*short\.avi"):
+        describe("videogen", tmp_path)
+
+
+def test_classes_are_found_beside_a_folder_of_lists_and_in_a_column_of_numbers(folders):
+    (folders.parent / "lists").mkdir()
+    (folders.parent / "lists/trainlist01.txt").write_text("run/1.avi 1")
+    assert describe("videogen", folders.parent).facts["classes"] == ["run", "walk"]
+    rows = [f"{('walk', 'run')[n % 2]}/{n}.avi,{n % 2}" for n in range(10)]
+    (folders / "labels.csv").write_text("\n".join(["name,label", *rows]))
+    assert describe("videogen", folders).facts["classes"] == ["0", "1"]
+
+
+@pytest.mark.parametrize(
+    ("header", "cause"),
+    [("path,caption,start", "column 'start', but a video is read whole"), ("path,name,description", "either of which")],
+)
+def test_a_listing_that_could_be_misread_is_refused(folders, header, cause):
+    (folders / "list.csv").write_text(f"{header}\nrun/1.avi,one,2\n")
+    with pytest.raises(UsageError, match=cause):
+        describe("videogen", folders)
 
 
 def test_a_playlist_is_not_followed(folders):

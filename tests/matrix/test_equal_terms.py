@@ -42,7 +42,7 @@ def stored_runs(store):
 
 
 @pytest.mark.parametrize("measure", ["params", "macs"])
-@pytest.mark.parametrize("task", [*CORE_TASKS, "points", "recall"])
+@pytest.mark.parametrize("task", [*CORE_TASKS, "points", "recall", "imagegen", "videogen"])
 def test_blocks_are_matched_within_two_percent(task, measure, tmp_path):
     flags = {"tasks": task, "mixers": "attention,identity,pom,padre", "match": measure, "store": str(tmp_path)}
     with prepared(None, flags, debug=True) as runner:

@@ -19,6 +19,7 @@ HARDEST = {
     "text": {"train.micro_batch": 4, "train.validations": 3, "data.workers": 1},
     "recall": {"model.dropout": 0.2, "train.validations": 6, "train.schedule": "cosine"},
     "imagenet": {"augment.mixup": 0.8, "model.drop_path": 0.3, "train.repeats": 2},
+    "imagegen": {"train.ema": 0.9, "train.objective": "diffusion", "data.mirror": True},
 }
 
 

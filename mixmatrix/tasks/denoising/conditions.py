@@ -52,6 +52,12 @@ class EncodedCaptions(nn.Module):
         return Condition(text=self.projection(features), text_keep=tokens["attention_mask"].bool() & ~dropped[:, None])
 
 
+def caption_length(caption: str, encoder: str) -> int:
+    if encoder == "bytes":
+        return len(caption.encode())
+    return len(text_encoder(encoder, torch.device("cpu"))[0](caption, verbose=False)["input_ids"])
+
+
 @functools.cache
 def text_encoder(name: str, device: torch.device) -> tuple[Any, Any]:
     from transformers import AutoModelForTextEncoding, AutoTokenizer

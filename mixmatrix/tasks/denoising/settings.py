@@ -1,8 +1,8 @@
 """What can be set on both generation tasks."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from mixmatrix.errors import UsageError
 from mixmatrix.tasks.settings import Probability, Section, StackSettings, TaskSettings, TrainSettings
@@ -31,6 +31,11 @@ class DenoisingTrainSettings(TrainSettings):
     unconditional: Probability = 0.1  # the share of samples trained without their class or text, for guidance
     ema: Probability = 0  # the decay of a moving average of the weights, which is then what is scored
 
+    @property
+    def error_name(self) -> str:
+        """The two objectives predict different things, so their errors cannot be compared."""
+        return f"{self.objective}_error"
+
 
 class SamplingSettings(Section):
     steps: Annotated[int, Field(ge=1, le=TIMESTEPS)] = 250
@@ -42,3 +47,9 @@ class DenoisingSettings(TaskSettings):
     model: DiTSettings = DiTSettings()
     train: DenoisingTrainSettings = DenoisingTrainSettings()
     sampling: SamplingSettings = SamplingSettings()
+
+    @model_validator(mode="after")
+    def _starts_from_noise(self) -> Self:
+        if self.train.objective == "diffusion" and self.sampling.steps < 2:
+            raise ValueError("diffusion needs sampling.steps of at least 2")
+        return self

@@ -47,6 +47,11 @@ def read_gaussian(path: Path, width: int) -> Gaussian:
     return Gaussian(mu, sigma)
 
 
+def is_covariance(sigma: np.ndarray) -> bool:
+    slack = 1e-4 * np.abs(sigma).max()  # it may have been stored in float32
+    return np.abs(sigma - sigma.T).max() <= slack and np.linalg.eigvalsh(sigma)[0] >= -slack
+
+
 def frechet_distance(reference: Gaussian, features: Tensor) -> float:
     """By torchmetrics, on the CPU, since not every device has float64."""
     if not features.isfinite().all():

@@ -10,7 +10,7 @@ from torch import Tensor
 from mixmatrix.errors import UsageError
 from mixmatrix.tasks.denoising.frozen import weights_digest
 from mixmatrix.tasks.imagegen.features import feature_network, features_of
-from mixmatrix.tasks.imagegen.frechet import Gaussian, fit_gaussian, read_gaussian
+from mixmatrix.tasks.imagegen.frechet import Gaussian, fit_gaussian, is_covariance, read_gaussian
 from mixmatrix.tasks.imagegen.pictures import Pictures
 from mixmatrix.tasks.imagegen.settings import ScoreSettings
 from mixmatrix.tasks.reading.cache import cache_root, cached, digest
@@ -33,6 +33,8 @@ def prepare_reference(train: Pictures, held_out: Pictures, score: ScoreSettings,
     if score.reference not in ("train", "held_out"):
         path = Path(score.reference).expanduser()
         given = read_gaussian(path, features(train[0][0][None]).shape[1])
+        if not is_covariance(given.sigma):
+            raise UsageError(f"the sigma of {path} is no covariance: it must be symmetric, with no negative eigenvalue")
         folder = cached(KIND, (digest(*(part.tobytes() for part in given)), network), lambda out: _save(out, given))
         return Reference(folder.name, f"the statistics in {path.name}", None)
 

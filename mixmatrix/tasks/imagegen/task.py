@@ -64,7 +64,7 @@ class ImageGeneration(Denoising):
         features, errors = self.metrics.compute()
         distance = frechet_distance(load_reference(self.facts["reference"], features.shape[1]), features)
         counts = {"generated_images": len(features), "reference_images": self.facts["reference_images"]}
-        scores = {self.settings.score.metric: distance, "denoising_error": float(errors.mean())}
+        scores = {self.settings.score.metric: distance, self.settings.train.error_name: float(errors.mean())}
         return scores | {name: float(count) for name, count in counts.items() if count}
 
     def preview(self, batch: Batch, folder: Path) -> None:

@@ -36,6 +36,7 @@ class Kind(NamedTuple):
     folders: Sequence[str]  # beside the listing, in which its files may be
     text_columns: Collection[str]
     page_columns: Collection[str] = ()
+    part_columns: Collection[str] = ()  # which say that a row is about a part of its file
 
     def is_name(self, name: str) -> bool:
         return os.path.splitext(name)[1].lower() in self.suffixes
@@ -74,7 +75,13 @@ def read_listing(
     filled = [place for place in range(width) if any(fields[place] for fields in rows.values())]
     first = next(iter(rows.values()))
     name = _column(file, header, name_column, ()) if name_column else _name_field(first, kind)
-    text = _column(file, header, data.text_column, kind.text_columns)
+    if part := next((heading for heading in header if heading.lower() in kind.part_columns), None):
+        raise UsageError(
+            f"{file} has the column {part!r}, but a {kind.medium} is read whole; save each part as a file of its own, "
+            "or drop the column"
+        )
+    beside_name = ["" if place == name else heading for place, heading in enumerate(header)]
+    text = _column(file, header if data.text_column else beside_name, data.text_column, kind.text_columns)
     page, split = _column(file, header, page_column, kind.page_columns), _column(file, header, None, ("split",))
     if text is None:
         if len(others := [place for place in filled if place not in (name, page, split)]) != 1:

@@ -5,11 +5,13 @@ import json
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from mixmatrix.errors import UsageError
 from mixmatrix.tasks.cores import usable_cores
 from mixmatrix.tasks.denoising.autoencoder import Autoencoder
 from mixmatrix.tasks.denoising.rows import Rows, write_rows
@@ -24,6 +26,7 @@ class Cut(NamedTuple):
     first_row: int
     clips: int
     frames: int
+    repeated: int  # of those, for a rate above the video's own
     digest: str  # of the clips' pixels
     fault: str
 
@@ -47,9 +50,14 @@ class Clips:
         return replace(self, chosen=self.chosen[wanted], conditions=self.conditions[wanted], groups=self.groups[wanted])
 
     def parted(self, every: int) -> tuple["Clips", "Clips"]:
-        """The rest, and one group in `every`, or the last of fewer."""
+        """The rest, and one group in `every`, or the last of fewer. Every class stays in the rest."""
         in_order = self.groups[np.sort(np.unique(self.groups, return_index=True)[1])]
         held_out = np.isin(self.groups, in_order[::-every])
+        if isinstance(self.conditions[0], int):
+            labels = self.conditions.astype(int)
+            held_out &= ~np.isin(self.groups, self.groups[~np.isin(labels, labels[~held_out])])
+        if not held_out.any() or held_out.all():
+            raise UsageError("there are too few videos to hold one out and still train on every class; add some")
         return self.where(~held_out), self.where(held_out)
 
 
@@ -58,22 +66,23 @@ def cut_videos(
 ) -> tuple[Rows, dict[Path, Cut]]:
     data, cuts = settings.data, []
 
-    def clips_of(path: Path) -> tuple[list[np.ndarray], int, str]:
+    def clips_of(path: Path) -> tuple[list[np.ndarray], int, int, str]:
         try:
             frames = read_frames(path, settings.model.shape, data.fps)
         except Unreadable as fault:
-            return [], 0, str(fault)
+            return [], 0, 0, str(fault)
         room = len(frames) - data.frames
         starts = np.linspace(0, room, min(data.clips, max(room + 1, 0))).round().astype(int)
-        return [np.stack(frames[start : start + data.frames]) for start in starts], len(frames), ""
+        repeated = sum(frame is following for frame, following in pairwise(frames))
+        return [np.stack(frames[start : start + data.frames]) for start in starts], len(frames), repeated, ""
 
     def rows() -> Iterator[np.ndarray]:
         written, at_once = 0, 4 * usable_cores()
         with ThreadPoolExecutor(usable_cores()) as threads:
             for start in with_progress(range(0, len(paths), at_once), f"reading {len(paths):,} videos"):
-                for clips, frames, fault in threads.map(clips_of, paths[start : start + at_once]):
+                for clips, frames, repeated, fault in threads.map(clips_of, paths[start : start + at_once]):
                     digest = hashlib.sha256(b"".join(clip.tobytes() for clip in clips)).hexdigest()[:16]
-                    cuts.append(Cut(written, len(clips), frames, digest, fault))
+                    cuts.append(Cut(written, len(clips), frames, repeated, digest, fault))
                     written += len(clips)
                     yield from (coder.posterior(clip[None]) if coder else clip[None] for clip in clips)
 
@@ -82,6 +91,6 @@ def cut_videos(
         (folder / "cuts.json").write_text(json.dumps(cuts))
 
     how = (settings.model.shape, data.frames, data.fps, data.clips, coder and coder.fingerprint)
-    folder = cached("video-clips", (1, file_stamp(paths), how), build)
+    folder = cached("video-clips", (2, file_stamp(paths), how), build)
     stored = json.loads((folder / "cuts.json").read_text())
     return Rows(folder), {path: Cut(*cut) for path, cut in zip(paths, stored, strict=True)}

@@ -12,7 +12,7 @@ from mixmatrix.errors import UsageError
 from mixmatrix.tasks.batches import Samples
 from mixmatrix.tasks.data import DataInfo, TaskData
 from mixmatrix.tasks.denoising.autoencoder import Autoencoder, latent_from, load_autoencoder
-from mixmatrix.tasks.denoising.conditions import text_encoder
+from mixmatrix.tasks.denoising.conditions import caption_length, text_encoder
 from mixmatrix.tasks.denoising.frozen import device_for_caches, weights_digest
 from mixmatrix.tasks.denoising.held_out import Numbered, for_tuning
 from mixmatrix.tasks.denoising.pixels import from_bytes
@@ -46,6 +46,9 @@ class VideoGenData(TaskData):
             encoder = text_encoder(model.text_encoder, torch.device("cpu"))[1]
             facts["text_width"] = encoder.config.hidden_size
             pretrained.append(weights_digest(encoder))
+        if captioned:
+            cut = [v.path for v in videos if caption_length(v.text, model.text_encoder) > model.text_length]
+            count(notes, f"captions cut to model.text_length={model.text_length}", cut)
 
         rows, cuts = cut_videos(sorted({video.path for video in videos}), settings, coder)
         # In the order of their contents, so that names change neither the batches nor what is held out.
@@ -54,7 +57,7 @@ class VideoGenData(TaskData):
             facts["classes"] = _classes(videos)
         parts = _splits(videos, rows, cuts, facts.get("classes"), notes)
         contents = sorted((video.split, video.text, cuts[video.path].digest) for video in videos)
-        held_out = {name: _scored(part) for name, part in parts.items() if name != "train"}
+        held_out = {name: _scored(name, part, notes) for name, part in parts.items() if name != "train"}
         return DataInfo(
             name=source.name,
             fingerprint=digest(contents, captioned, pretrained, parts["train"].groups.tolist()),
@@ -101,9 +104,11 @@ def _usable(videos: list[Video], cuts: Mapping[Path, Cut], data: VideoDataSettin
     short = [f"{path} ({cut.frames} frames)" for path, cut in cuts.items() if not (cut.clips or cut.fault)]
     count(notes, "unreadable videos left out", broken)
     count(notes, f"videos left out for being shorter than data.frames={data.frames}", short)
+    slow = [path for path, cut in cuts.items() if cut.clips and cut.repeated]
+    count(notes, f"videos whose frames are repeated to reach data.fps={data.fps}", slow)
     usable = [video for video in videos if cuts[video.path].clips]
-    if not any(video.split == "train" for video in usable):
-        raise UsageError("; ".join(["no video is left to train on", *notes]))
+    if emptied := {"train", *(video.split for video in videos)} - {video.split for video in usable}:
+        raise UsageError("; ".join([f"no video is left in {' or '.join(sorted(emptied))}", *notes]))
     return usable
 
 
@@ -137,5 +142,7 @@ def _splits(
     return parts
 
 
-def _scored(clips: Clips) -> Numbered:
-    return Numbered(clips, len(clips) * -(-FEWEST_SCORED // len(clips)))
+def _scored(split: str, clips: Clips, notes: list[str]) -> Numbered:
+    if (times := -(-FEWEST_SCORED // len(clips))) > 1:
+        notes.append(f"{split} clips: {len(clips)}, each scored {times} times on other noise")
+    return Numbered(clips, len(clips) * times)

@@ -15,7 +15,15 @@ from mixmatrix.tasks.videogen.decoding import SUFFIXES
 from mixmatrix.tasks.videogen.settings import VideoDataSettings
 
 LAYOUT = "expected CLASS/VIDEO, train/CLASS/VIDEO with val/CLASS/VIDEO, or a CSV file of path and caption"
-CAPTIONS = Kind("video", "caption", "videos/0001.mp4", SUFFIXES, ("videos", "clips"), ("caption", "text", "name"))
+CAPTIONS = Kind(
+    "video",
+    "caption",
+    "videos/0001.mp4",
+    SUFFIXES,
+    folders=("videos", "clips"),
+    text_columns=("caption", "text", "name", "description"),
+    part_columns=("start", "start_time", "time_start", "start_sec", "start_seconds", "start_frame"),
+)
 NO_CLASS = "video"
 
 
@@ -27,11 +35,14 @@ class Video(NamedTuple):
 
 def find_videos(root: Path, data: VideoDataSettings, notes: list[str]) -> tuple[list[Video], bool]:
     """And whether their texts are captions."""
-    if root.is_file():
-        return _listed(root, [root], data, notes), True
-    if listings := [path for path in entries(root) if path.suffix.lower() in (".csv", ".tsv")]:
-        return _listed(root, listings, data, notes), True
-    return _in_folders(root, notes), data.captions
+    listings = [root] if root.is_file() else [path for path in entries(root) if path.suffix.lower() in (".csv", ".tsv")]
+    if not listings:
+        return _in_folders(root, notes), data.captions
+    videos = _listed(root, listings, data, notes)
+    if videos and not data.captions and all(video.text.isdecimal() for video in videos):
+        notes.append(f"{listings[0].name} gives every video a number, which is taken as its class")
+        return videos, False
+    return videos, True
 
 
 def _in_folders(root: Path, notes: list[str]) -> list[Video]:
@@ -41,6 +52,9 @@ def _in_folders(root: Path, notes: list[str]) -> list[Video]:
         classes = {path: top_folder(path, folder) for path in files if path.suffix.lower() in SUFFIXES}
         if not classes:
             raise UsageError(f"{folder} holds no videos, such as .mp4 or .avi files; {LAYOUT}")
+        only, *more = set(classes.values())
+        if folder == root and only and not more and all(path.parent != root / only for path in classes):
+            return _in_folders(root / only, notes)  # as UCF-101/ stands beside its folder of lists
         if any(classes.values()) and (loose := [path for path, name in classes.items() if name is None]):
             raise UsageError(f"{loose[0]} is in no class folder; {LAYOUT}")
         others = [path.relative_to(folder) for path in files if path not in classes and path.parent != folder]

@@ -30,7 +30,7 @@ class VideoGeneration(Denoising):
     version = 1
     Settings, Data = VideoGenSettings, VideoGenData
     presets, sizes = _CONFIG["presets"], _CONFIG["sizes"]
-    metric = "denoising_error"
+    metric = "flow_error"
 
     settings: VideoGenSettings
 
@@ -47,13 +47,17 @@ class VideoGeneration(Denoising):
             self.conditioner = CaptionBytes(model.dim, model.text_length)
         self.metrics = Sums("error", "clips")
 
+    @classmethod
+    def metric_for(cls, settings: VideoGenSettings) -> str:
+        return settings.train.error_name
+
     def evaluate(self, batch: Batch) -> None:
         errors = self.held_out_errors(batch)
         self.metrics.update(error=errors, clips=torch.ones_like(errors))
 
     def scores(self) -> dict[str, float]:
         total = self.metrics.compute()
-        return {self.metric: float(total["error"] / total["clips"])}
+        return {self.metric_for(self.settings): float(total["error"] / total["clips"])}
 
     def pixels(self, clips: Tensor) -> Tensor:
         return super().pixels(clips.unflatten(2, (self.settings.model.patch_frames, -1)).flatten(1, 2))
