@@ -19,6 +19,7 @@ def describe(task, path=None, overrides=None, preset="smoke"):
 def build_task(task, settings, facts, mixer="attention", seed=0):
     reseed(seed, "model")
     model = task_class(task)(settings, facts)
+    model.load_pretrained()
     fill_slots(model, [(MIXERS.get(mixer), {})], seed)
     return model
 

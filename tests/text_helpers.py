@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import torch
 from task_helpers import build_task, settings_of
 
 from mixmatrix.tasks.text.questions import read_questions
@@ -17,27 +18,20 @@ from mixmatrix.tasks.text.zero_shot import accuracies, log_likelihoods
 GPT2 = "openai-community/gpt2"
 
 
-def task_with_weights_of(released):
-    weights = {"embedding": released.transformer.wte.weight, "positions": released.transformer.wpe.weight}
-    renamed = {
-        "h.": "blocks.",
-        "ln_f": "norm",
-        "ln_1": "mixer_norm",
-        "ln_2": "mlp_norm",
-        "mlp.c_fc": "up",
-        "mlp.c_proj": "down",
-        "attn.c_proj": "slot.mixer.out",
-    }
-    for name, value in released.transformer.state_dict().items():
-        if not name.startswith(("wte", "wpe")):
-            for old, new in renamed.items():
-                name = name.replace(old, new)
-            parts = ("query", "key", "value") if "c_attn" in name else ("",)
-            for part, piece in zip(parts, value.t().chunk(len(parts)), strict=True):
-                weights["decoder." + name.replace("attn.c_attn", f"slot.mixer.{part}")] = piece
-    task = build_task("text", settings_of("text", "paper"), {"vocabulary": 50257}).eval()
-    task.model.load_state_dict(weights)
-    return task
+def released_task():
+    settings = settings_of("text", "paper", overrides={"model.pretrained": GPT2})
+    return build_task("text", settings, {"vocabulary": 50257}).eval()
+
+
+def saved_gpt2(folder, **config):
+    """A small random one over bytes, whose attention matters."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 257, "n_positions": 48, "n_embd": 32, "n_layer": 2, "n_head": 2, "n_inner": 64}
+    marks = {"bos_token_id": 256, "eos_token_id": 256, "initializer_range": 0.2}
+    (model := GPT2LMHeadModel(GPT2Config(**sizes | marks | config))).save_pretrained(folder)
+    return model.eval()
 
 
 def harness(model, name, file, limit=None):
@@ -83,5 +77,5 @@ if __name__ == "__main__":
     gpt2, limit = GPT2LMHeadModel.from_pretrained(GPT2).eval(), int(sys.argv[2]) if sys.argv[2:] else None
     for file in sorted(Path(sys.argv[1]).glob("*_val.jsonl")):
         given = file.stem.removesuffix("_val"), file, limit
-        (ours, mine), (theirs, its) = our_scores(task_with_weights_of(gpt2), *given), harness_scores(gpt2, *given)
+        (ours, mine), (theirs, its) = our_scores(released_task(), *given), harness_scores(gpt2, *given)
         print(f"{given[0]}: ours {ours}, lm-eval {theirs}, likelihoods within {abs(mine - its).max():.1g}", flush=True)

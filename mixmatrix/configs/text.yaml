@@ -45,3 +45,9 @@ presets:
       weight_decay: 0.1
       validations: 40
       precision: mixed
+
+  # The released GPT-2, whose new mixers are fitted to its attention before everything is fine-tuned. Sized for a CPU.
+  convert:
+    data: {path: "Salesforce/wikitext:wikitext-2-raw-v1", tokenizer: openai-community/gpt2, eval_bytes: 40000}
+    model: {pretrained: openai-community/gpt2, context: 128, dim: 768, heads: 12, depth: 12}
+    train: {fit_steps: 200, fit_lr: 2e-3, steps: 100, batch_size: 2, lr: 1e-4, validations: 1}

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from mixmatrix.errors import UsageError
 from mixmatrix.matrix.cells import Cell
 from mixmatrix.registry.catalog import Plugin
 from mixmatrix.registry.seeding import reseed
-from mixmatrix.registry.slots import fill_slots
+from mixmatrix.registry.slots import fill_slots, slots_of
 from mixmatrix.tasks.base import Task
 from mixmatrix.tasks.data import DataInfo
 
@@ -18,6 +19,9 @@ def build(cell: Cell, live: bool) -> tuple[Task, DataInfo]:
     info = cell.setup.load_data()
     reseed(cell.seed, "model")
     model = task.cls(task.cls.Settings.model_validate(cell.settings), info.facts)
+    model.load_pretrained()
+    if model.settings.train.fit_steps and all(slot.pretrained_attention is None for slot in slots_of(model).values()):
+        raise UsageError("train.fit_steps fits mixers to a pretrained model's attention, and needs model.pretrained")
     fill_slots(model, pattern, cell.seed)
     return model, info
 

@@ -83,7 +83,7 @@ def _budget(task: str, measure: str, baseline: Contender) -> Budget:
 def _tuning(setup: Setup, settings: TaskSettings, matrix: Matrix) -> Tuning:
     tune, train = matrix.tune, settings.train
     assert tune is not None
-    if not (steps := train.total_steps(setup.samples["train"])):
+    if not (steps := train.total_steps(setup.samples["train"]) - train.fit_steps):
         raise UsageError(f"{setup.task.name} trains for 0 steps, so there is no learning rate to tune")
     without_the_scored_split(setup.load_data(), task_class(setup.task.name).Data)  # refuses data that is too small
     rates = tune.rates or [float(f"{factor * train.lr:.6g}") for factor in tune.factors]

@@ -38,7 +38,9 @@ class Monitor(Callback):
 
     @property
     def step_time_ms(self) -> float:
-        return 1000 * statistics.median(self.seconds.values())
+        return 1000 * statistics.median(
+            took for step, took in self.seconds.items() if step > self.ranks.train.fit_steps
+        )
 
     @property
     def elapsed(self) -> float:

@@ -18,6 +18,7 @@ from pytorch_lightning.utilities.warnings import PossibleUserWarning
 from mixmatrix.errors import one_line
 from mixmatrix.matrix.building import build
 from mixmatrix.matrix.checkpoint import save_checkpoint
+from mixmatrix.matrix.converting import Conversion
 from mixmatrix.matrix.devices import autocast_type, compile_each, device_of, running
 from mixmatrix.matrix.distributed import Ranks
 from mixmatrix.matrix.events import Emit, Notice, Outcome
@@ -65,7 +66,7 @@ def train(attempt: Attempt, rank: int, emit: Emit) -> Outcome | None:
         metrics = {"score": monitor.scores[info.scored_split][cell.setup.metric], "cost/seconds": monitor.elapsed}
         if cell.is_trial:
             return Outcome("finished", metrics=metrics, hardware=hardware)
-        if monitor.steps:
+        if monitor.steps > how.fit_steps:
             metrics["cost/step_time_ms"] = monitor.step_time_ms
         if device.type != "mps":  # which keeps no peak
             peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else _peak_resident_bytes() - resident
@@ -78,6 +79,7 @@ def train(attempt: Attempt, rank: int, emit: Emit) -> Outcome | None:
 def _fit_and_score(task: Task, data: TaskData, monitor: Monitor, resumption: Resumption, device: torch.device) -> None:
     train, splits = monitor.ranks.train, data.info.splits
     validate_every = max(-(-monitor.steps // train.validations) if "val" in splits else monitor.steps, 1)
+    saver = Saver(resumption.path, monitor.ranks, monitor.steps, validate_every, monitor.passes)
     trainer = Trainer(
         accelerator=device.type,
         **monitor.ranks.trainer_arguments(resumption),
@@ -89,7 +91,7 @@ def _fit_and_score(task: Task, data: TaskData, monitor: Monitor, resumption: Res
         limit_val_batches=None if "val" in splits else 0,
         num_sanity_val_steps=0,
         inference_mode=False,  # a tensor that a mixer caches in inference mode cannot be trained with afterwards
-        callbacks=[monitor, Saver(resumption.path, monitor.ranks, monitor.steps, validate_every, monitor.passes)],
+        callbacks=[Conversion(task, data, monitor), monitor, saver] if train.fit_steps else [monitor, saver],
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,

@@ -14,6 +14,7 @@ from mixmatrix.mixers.base import Mixer, State
 from mixmatrix.mixers.layout import Layout
 from mixmatrix.mixers.site import Site
 from mixmatrix.registry.bridges import Bridge
+from mixmatrix.registry.builtin import BASELINE
 from mixmatrix.registry.catalog import Plugin
 from mixmatrix.registry.pairing import pair
 from mixmatrix.registry.seeding import reseed
@@ -35,8 +36,9 @@ class Slot(nn.Module):
         if strange := sorted(set(uses) - set(USES)):
             raise UsageError(unknown("use of a slot", strange[0], USES))
         self.site, self.uses = site, frozenset(uses)
-        self.pretrained_attention: Mapping[str, Tensor] | None = None  # for the mixer to inherit, once it is there
-        self.starts_behind = False  # it was offered such weights, and could not take them
+        self.pretrained_attention: Mapping[str, Tensor] | None = None  # a `MultiheadAttention`'s state dict
+        self.inherits = True  # whether the mixer is offered those weights, or may only be fitted to them
+        self.starts_behind = False  # it was offered them, and could not take them
 
     def inherit(self, attention: Mapping[str, Tensor]) -> bool:
         """Hand a `MultiheadAttention`'s state dict to a mixer that defines `inherit_attention`, if this one does."""
@@ -70,8 +72,10 @@ def fill_slots(model: nn.Module, pattern: Sequence[tuple[Plugin, Mapping[str, An
         plugin, options = pattern[slot.site.layer % len(pattern)]
         reseed(seed, "site", path)
         slot.mixer = pair(plugin, options, slot.site, adapt=True, uses=slot.uses)
-        if slot.pretrained_attention is not None:
-            slot.starts_behind, slot.pretrained_attention = not slot.inherit(slot.pretrained_attention), None
+        if slot.pretrained_attention is not None and slot.inherits:
+            slot.starts_behind = not slot.inherit(slot.pretrained_attention)
+            if plugin.name == BASELINE and not options:  # it is that layer now, and has nothing to be fitted to
+                slot.pretrained_attention = None
 
 
 def bridges_in_use(model: nn.Module, *, exact: bool) -> list[str]:

@@ -14,7 +14,8 @@ from torchmetrics import Metric, MetricCollection
 from mixmatrix.mixers.collector import collecting, layer_means
 from mixmatrix.registry.slots import slots_of
 from mixmatrix.tasks.data import TaskData
-from mixmatrix.tasks.schedule import lr_factor
+from mixmatrix.tasks.fitting import Teachers
+from mixmatrix.tasks.schedule import lr_factor_with_fitting
 from mixmatrix.tasks.settings import TaskSettings
 
 
@@ -53,6 +54,9 @@ class Task(LightningModule):
         """For a score whose name depends on the settings."""
         return cls.metric
 
+    def load_pretrained(self) -> None:
+        """Called before the slots are filled when a run starts, and not when a trained model is loaded."""
+
     def loss(self, batch: Any) -> Tensor:
         """The mean training loss of a batch."""
         raise NotImplementedError(f"{type(self).__name__} must define loss(batch)")
@@ -86,7 +90,14 @@ class Task(LightningModule):
         """A batch starts on the CPU, and walking through it would take a fiftieth of a small step."""
         return batch if device.type == "cpu" else super().transfer_batch_to_device(batch, device, dataloader_idx)
 
+    @functools.cached_property
+    def teachers(self) -> Teachers:
+        return Teachers(self)
+
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
+        if self.global_step < self.settings.train.fit_steps:
+            error = self.teachers.error(lambda: self.loss(batch), self.device)
+            return {"loss": error, "train/fit_error": error.detach()}
         with collecting() as collector:
             loss = self.loss(batch)
         extra = layer_means(collector.losses)
@@ -136,7 +147,8 @@ class Task(LightningModule):
         # The fused kernel takes no complex weights, and Lightning cannot clip it under float16 loss scaling.
         fused = self.trainer.precision != "16-mixed" and all(w.is_floating_point() for w in learned.values())
         optimizer = torch.optim.AdamW(groups, lr=train.lr, betas=train.betas, fused=fused)
-        factor = functools.partial(lr_factor, train, self.trainer.max_steps)
+        fits = bool(train.fit_steps and self.teachers.slots)
+        factor = functools.partial(lr_factor_with_fitting, train, self.trainer.max_steps, fits)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 

@@ -88,6 +88,9 @@ class TaskData(LightningDataModule):
     def test_dataloader(self) -> DataLoader[Any]:
         return self._evaluation_loader("test")
 
+    def scored_dataloader(self) -> DataLoader[Any]:
+        return self._evaluation_loader(self.info.scored_split)
+
     def preview_batch(self) -> Any:
         """A few samples, spread evenly over the scored split."""
         samples = self._dataset(self.info.scored_split)

@@ -30,6 +30,13 @@ def lr_factor(train: TrainSettings, steps: int, step: int) -> float:
     return 1
 
 
+def lr_factor_with_fitting(train: TrainSettings, steps: int, fits: bool, step: int) -> float:
+    """`steps` includes those of fitting, which have a trapezoid of their own, or stand still if nothing `fits`."""
+    if step >= train.fit_steps:
+        return lr_factor(train, max(steps - train.fit_steps, 1), step - train.fit_steps)
+    return fits * train.fit_lr / train.lr * lr_factor(TrainSettings(), train.fit_steps, step)
+
+
 def one_cycle(warmup: float, steps: int, step: int) -> float:
     """From 0 up to 1 over the warm-up, and back to 0 over the rest, each along half a cosine."""
     done = step / max(steps, 1)

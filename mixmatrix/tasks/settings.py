@@ -55,6 +55,8 @@ class TrainSettings(Section):
     batch_size: PositiveInt = 32  # samples in one optimiser step
     micro_batch: PositiveInt | None = None  # the most in one forward pass; gradients are accumulated
     repeats: PositiveInt = 1  # times that each drawn sample appears; an epoch keeps its length
+    fit_steps: NonNegativeInt = 0  # before those, in a pretrained model: mixers learn the attention that they replace
+    fit_lr: PositiveFloat = 1e-3
 
     lr: PositiveFloat = 1e-3
     schedule: Literal["trapezoid", "cosine", "stepped_cosine", "one_cycle", "step", "constant"] = "trapezoid"
@@ -87,7 +89,8 @@ class TrainSettings(Section):
         return next(count for count in range(fewest, self.batch_size + 1) if self.batch_size % count == 0)
 
     def total_steps(self, samples: int) -> int:
-        return max(1, round(self.epochs * samples / self.batch_size)) if self.steps is None else self.steps
+        steps = max(1, round(self.epochs * samples / self.batch_size)) if self.steps is None else self.steps
+        return self.fit_steps + steps
 
 
 class CyclicSettings(TrainSettings):

@@ -113,7 +113,9 @@ def encoded(path, codec, times, rate=10, **properties):
     return path
 
 
-@pytest.mark.parametrize(("name", "codec"), [("a.avi", "mpeg4"), ("a.mkv", "mpeg4"), ("a.webm", "libvpx"), ("a.flv", "flv")])
+@pytest.mark.parametrize(
+    ("name", "codec"), [("a.avi", "mpeg4"), ("a.mkv", "mpeg4"), ("a.webm", "libvpx"), ("a.flv", "flv")]
+)
 def test_a_video_is_found_cut_off_by_its_frames_or_its_seconds(tmp_path, name, codec):
     path = encoded(tmp_path / name, codec, range(0, 1000, 10))
     assert len(read_frames(path, (8, 8), None)) == 100

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from text_helpers import saved_gpt2
 from torch.utils._pytree import tree_leaves
 
 from mixmatrix import UsageError
@@ -65,6 +66,20 @@ def test_the_same_weights_curves_and_score(task, tmp_path):
     assert f"step {saved['global_step']} of 6" in attempt(cell, broken)[1][0]
     assert everything(broken) == everything(alone)
     assert sorted(path.name for path in broken.path.glob("*.pt*")) == ["resume.pt"]
+
+
+def test_a_conversion_goes_on_within_and_between_its_stages(tmp_path):
+    saved_gpt2(tmp_path / "gpt2")
+    settings = {"model.pretrained": str(tmp_path / "gpt2"), "train.fit_steps": 3, "train.steps": 3}
+    cell, alone, broken = (
+        cell_of("text", tmp_path, set=settings),
+        CellFolder(tmp_path / "a"),
+        CellFolder(tmp_path / "b"),
+    )
+    attempt(cell, alone)
+    for step in (2, 3, 4, None):
+        attempt(cell, broken, stop_at=step)
+    assert everything(broken) == everything(alone)
 
 
 def test_the_best_weights_outlive_an_interruption(tmp_path):

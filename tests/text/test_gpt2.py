@@ -7,7 +7,7 @@ import pytest
 import torch
 from mixer_helpers import READ_AHEAD
 from task_helpers import build_task, describe, parameter_count, settings_of
-from text_helpers import GPT2, task_with_weights_of
+from text_helpers import GPT2, released_task
 from transformers import AutoTokenizer, GPT2LMHeadModel
 
 from mixmatrix import list_mixers
@@ -24,8 +24,8 @@ def released():
 
 
 @pytest.fixture(scope="module")
-def ours(released):
-    return task_with_weights_of(released)
+def ours():
+    return released_task()
 
 
 def test_published_parameter_count(ours):

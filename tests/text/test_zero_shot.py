@@ -7,7 +7,7 @@ import pytest
 import torch
 from reference import reference
 from task_helpers import build_task, describe, settings_of
-from text_helpers import GPT2, harness, harness_scores, our_scores, task_with_weights_of
+from text_helpers import GPT2, harness, harness_scores, our_scores, released_task
 from transformers import GPT2LMHeadModel
 
 import mixmatrix
@@ -37,7 +37,7 @@ def lines(*rows):
 @pytest.fixture(scope="module")
 def models():
     released = GPT2LMHeadModel.from_pretrained(GPT2).eval()
-    return released, task_with_weights_of(released)
+    return released, released_task()
 
 
 @pytest.mark.parametrize("name", NAMES)

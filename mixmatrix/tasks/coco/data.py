@@ -15,7 +15,6 @@ from mixmatrix.tasks.coco.batch import Batch, Sample, Truth, collate
 from mixmatrix.tasks.coco.box_tables import read_box_tables
 from mixmatrix.tasks.coco.coco_files import read_coco
 from mixmatrix.tasks.coco.mmdet_detector import model_config
-from mixmatrix.tasks.coco.pretrained import fetch
 from mixmatrix.tasks.coco.sample import digit_scenes
 from mixmatrix.tasks.coco.settings import CocoSettings, DETRSettings
 from mixmatrix.tasks.data import DataInfo, TaskData
@@ -23,6 +22,7 @@ from mixmatrix.tasks.normalise import normalised
 from mixmatrix.tasks.reading.cache import digest, file_digest
 from mixmatrix.tasks.reading.sources import locate
 from mixmatrix.tasks.reading.tables import open_tables
+from mixmatrix.tasks.reading.weights import fetch
 
 LARGEST_RAW_ID = 10_000
 

@@ -3,18 +3,16 @@
 import json
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
-from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from mixmatrix.errors import UsageError, one_line
+from mixmatrix.errors import UsageError
 from mixmatrix.registry.slots import Slot
 from mixmatrix.tasks.coco.model import DETR, StockAttention
+from mixmatrix.tasks.reading.weights import fetch, load_weights
 
-WEIGHTS = "model.safetensors"
 _RENAMED = {
     r"^model\.": "",
     r"^backbone\.conv_encoder\.model": "backbone",
@@ -35,18 +33,6 @@ _RENAMED = {
     r"fc1": "up",
     r"fc2": "down",
 }
-
-
-def fetch(source: str, file: str = WEIGHTS) -> Path:
-    """A file of a model, from its folder or from the Hugging Face Hub."""
-    if (path := Path(source).expanduser() / file).is_file():
-        return path
-    try:
-        return Path(hf_hub_download(source, file))
-    except Exception as error:
-        raise UsageError(
-            f"{source} is no folder with {file}, and the Hub did not provide it ({one_line(error)})"
-        ) from error
 
 
 def load_backbone(backbone: nn.Module, source: str) -> None:
@@ -71,8 +57,8 @@ def load_detr(model: DETR, source: str, class_names: Sequence[str | None], inher
                     weights |= {f"{place}.attention.{name}": value for name, value in attention.items()}
                 elif module.site.heads != config["encoder_attention_heads"]:
                     raise UsageError(f"{source} has {config['encoder_attention_heads']} heads; set model.heads to that")
-                elif inherit_attention:
-                    module.pretrained_attention = attention
+                else:
+                    module.pretrained_attention, module.inherits = attention, inherit_attention
         their_names = [config["id2label"].get(str(row)) for row in range(len(weights["classifier.bias"]) - 1)]
     except KeyError as error:
         raise UsageError(f"{source} lacks {error}: it is not a DETR of this model's depth and format") from None
@@ -105,8 +91,4 @@ def _rows_by_name(theirs: Tensor, their_names: list[str], ours: Tensor, our_name
 
 
 def _load(module: nn.Module, weights: dict[str, Tensor], source: str) -> None:
-    try:
-        module.load_state_dict({name: value for name, value in weights.items() if "num_batches" not in name})
-    except RuntimeError as error:
-        first = str(error).split("\n")[1].strip()[:200]
-        raise UsageError(f"the weights of {source} do not fit the model's settings: {first}") from None
+    load_weights(module, {name: value for name, value in weights.items() if "num_batches" not in name}, source)

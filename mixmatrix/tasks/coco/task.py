@@ -42,6 +42,9 @@ class ObjectDetection(Task):
         self.metrics = CocoAP(categories)
 
         self.model = (MMDetector if model.mmdet else DETR)(model, len(categories), settings.recipe.class_weight)
+
+    def load_pretrained(self) -> None:
+        model = self.settings.model
         if isinstance(self.model, DETR) and model.pretrained:
             load_detr(self.model, model.pretrained, self.class_names, model.inherit_attention)
         elif isinstance(self.model, DETR) and model.backbone_weights:

@@ -5,10 +5,12 @@ from pathlib import Path
 from mixmatrix.errors import UsageError
 from mixmatrix.tasks.batches import Samples
 from mixmatrix.tasks.data import DataInfo, TaskData, held_out_count
-from mixmatrix.tasks.reading.cache import cached, digest
+from mixmatrix.tasks.reading.cache import cached, digest, file_digest
 from mixmatrix.tasks.reading.sources import files_under, locate
+from mixmatrix.tasks.reading.weights import fetch
 from mixmatrix.tasks.text import shards
 from mixmatrix.tasks.text.documents import open_corpus
+from mixmatrix.tasks.text.pretrained import check_gpt2
 from mixmatrix.tasks.text.questions import read_questions
 from mixmatrix.tasks.text.settings import TextSettings
 from mixmatrix.tasks.text.tokenise import tokenise
@@ -33,15 +35,22 @@ class TextData(TaskData):
                 raise UsageError(f"{source.name} is too small: its {split} split has no text")
         places = [data.zero_shot] if isinstance(data.zero_shot, str) else data.zero_shot
         questions = read_questions(places, data.encoding)
+        fingerprint, notes = digest(corpus.fingerprint, questions) if questions else corpus.fingerprint, corpus.notes
+        if start := settings.model.pretrained:
+            check_gpt2(start, settings.model, tokenizer.size)
+            fingerprint, notes = (
+                digest(fingerprint, file_digest(fetch(start))),
+                [*notes, f"the model starts from {start}"],
+            )
         return DataInfo(
             name=source.name,
-            fingerprint=digest(corpus.fingerprint, questions) if questions else corpus.fingerprint,
+            fingerprint=fingerprint,
             splits={
                 split: Windows(parts, settings.model.context, corpus.scored_bytes.get(split, 0))
                 for split, parts in corpus.splits.items()
             },
             facts={"vocabulary": tokenizer.size},
-            notes=corpus.notes,
+            notes=notes,
             sample=source.sample,
             extras=questions,
         )

@@ -15,6 +15,7 @@ class CorpusSettings(DataSettings):
 class GPTSettings(TransformerSettings):
     context: PositiveInt = 1024
     position_table: bool = True
+    pretrained: str | None = None  # a GPT-2 of transformers, by hub id or folder
 
 
 class TextSettings(TaskSettings):

@@ -15,6 +15,7 @@ from mixmatrix.tasks.sums import Sums
 from mixmatrix.tasks.text.data import TextData
 from mixmatrix.tasks.text.model import GPT
 from mixmatrix.tasks.text.picture import draw_surprise
+from mixmatrix.tasks.text.pretrained import load_gpt2
 from mixmatrix.tasks.text.settings import TextSettings
 from mixmatrix.tasks.text.tokenizer import load_tokenizer
 from mixmatrix.tasks.text.tokens import IGNORED
@@ -39,6 +40,10 @@ class LanguageModelling(Task):
         super().__init__(settings, facts)
         self.model = GPT(settings.model, facts["vocabulary"])
         self.metrics = Sums("nats", "tokens", "bytes")
+
+    def load_pretrained(self) -> None:
+        if self.settings.model.pretrained:
+            load_gpt2(self.model, self.settings.model.pretrained)
 
     def loss(self, batch: Batch) -> Tensor:
         inputs, targets, _ = batch
