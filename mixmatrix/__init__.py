@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from mixmatrix.registry.slots import Slot
     from mixmatrix.tasks.base import Task
     from mixmatrix.tasks.data import DataInfo, TaskData
+    from mixmatrix.tasks.predictor import Predictor
     from mixmatrix.tasks.settings import Section, TaskSettings
+    from mixmatrix.trained.loading import load
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,6 +31,7 @@ __all__ = [
     "DataInfo",
     "Layout",
     "Mixer",
+    "Predictor",
     "Section",
     "Site",
     "Slot",
@@ -40,6 +43,7 @@ __all__ = [
     "check_mixer",
     "create_mixer",
     "list_mixers",
+    "load",
     "mixer_checks",
     "register_mixer",
     "register_task",
@@ -58,12 +62,15 @@ _EXPORTS = {
     "registry.slots": ["Slot"],
     "tasks.base": ["Task"],
     "tasks.data": ["DataInfo", "TaskData"],
+    "tasks.predictor": ["Predictor"],
     "tasks.settings": ["Section", "TaskSettings"],
+    "trained.loading": ["load"],
 }
 
-# MLflow and the Hugging Face libraries call home unless told otherwise before they are imported.
+# MLflow, onnxruntime and the Hugging Face libraries call home unless told otherwise before they are imported.
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 os.environ.setdefault("MLFLOW_MODEL_CATALOG_URI", "")
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
 

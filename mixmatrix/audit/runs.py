@@ -1,7 +1,5 @@
 """Audit a run of the store, and record the result in it."""
 
-import tempfile
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +8,10 @@ from torch import Tensor
 from mixmatrix.audit.decoding import compare_decoding
 from mixmatrix.audit.verdict import Verdict, figures, judge
 from mixmatrix.errors import UsageError
-from mixmatrix.matrix.checkpoint import load_checkpoint, restore
+from mixmatrix.matrix.checkpoint import restore
 from mixmatrix.matrix.devices import device_of
 from mixmatrix.matrix.recording import log_metrics
 from mixmatrix.matrix.records import TAG, Record
-from mixmatrix.matrix.setups import describe_data
 from mixmatrix.matrix.store import Store
 from mixmatrix.mixers.plga import PLGA
 from mixmatrix.tasks.data import DataInfo
@@ -22,6 +19,7 @@ from mixmatrix.tasks.reading.cache import with_progress
 from mixmatrix.tasks.settings import TrainSettings
 from mixmatrix.tasks.text.task import LanguageModelling
 from mixmatrix.tasks.text.tokens import IGNORED
+from mixmatrix.trained.loading import Saved
 
 
 class Audit(NamedTuple):
@@ -30,19 +28,17 @@ class Audit(NamedTuple):
     notes: list[str]
 
 
-def audit_run(store: Store, record: Record, prompts: int, tokens: int, data: str | None) -> Audit:
-    task = _trained_model(store, record)
-    settings, context = task.settings, task.settings.model.context
-    if context < 4:
+def audit_run(saved: Saved, prompts: int, tokens: int, data: str | None) -> Audit:
+    checkpoint = saved.checkpoint
+    mixers = dict.fromkeys(each["name"] for each in checkpoint["mixers"].values())
+    if checkpoint["task"] != "text" or "plga" not in mixers:
+        found = f"{'+'.join(mixers)} on {checkpoint['task']}"
+        raise UsageError(f"the audit is of plga on the task text, and {saved.title} is {found}")
+    task = restore(checkpoint, {"plga": {"cache": "g"}})
+    assert isinstance(task, LanguageModelling)
+    if (context := task.settings.model.context) < 4:
         raise UsageError(f"a context of {context} tokens leaves no room for a prompt and its continuation")
-    if data is not None:
-        settings = settings.model_copy(update={"data": settings.data.model_copy(update={"path": data})})
-    try:
-        info = describe_data("text", settings)
-    except UsageError as error:
-        if data is not None:
-            raise
-        raise UsageError(f"{error}. If the run's text has moved, give it with --data") from error
+    _, info = saved.data({}, data)
 
     count = min(tokens, context // 2)
     chosen = _prompts(info, prompts, context - count)
@@ -55,21 +51,9 @@ def audit_run(store: Store, record: Record, prompts: int, tokens: int, data: str
         f"{len(chosen)} prompts of {lengths} from the {info.scored_split} split of {info.name}, and {count} more each."
     ]
     audit = Audit(found, judge(found), notes + _caveats([m for m in model.modules() if isinstance(m, PLGA)], context))
-    _record(store, record, audit)
+    if saved.record:
+        _record(saved.store, saved.record, audit)
     return audit
-
-
-def _trained_model(store: Store, record: Record) -> LanguageModelling:
-    name = record.name
-    if record.task != "text" or "plga" not in record.mixer.split("+"):
-        raise UsageError(f"the audit is of plga on the task text, and {name} is {record.mixer} on {record.task}")
-    if record.status != "finished":
-        raise UsageError(f"{name} has no trained model: its status is {record.status}")
-    with tempfile.TemporaryDirectory(prefix="mixmatrix-") as scratch:
-        checkpoint = load_checkpoint(store.artifact(record.run_id, "checkpoint.pt", Path(scratch)))
-    task = restore(checkpoint, {"plga": {"cache": "g"}})
-    assert isinstance(task, LanguageModelling)
-    return task
 
 
 def _prompts(info: DataInfo, count: int, longest: int) -> list[Tensor]:

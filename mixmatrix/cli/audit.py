@@ -1,10 +1,9 @@
 """`mixmatrix audit`."""
 
+from mixmatrix.audit.runs import audit_run
 from mixmatrix.cli.output import console, table
 from mixmatrix.matrix.progress import say
-from mixmatrix.matrix.records import find_record
-from mixmatrix.matrix.store import Store
-from mixmatrix.registry.loading import load_plugins
+from mixmatrix.trained.loading import Saved
 
 _DECODING = {
     "tokens": "tokens compared",
@@ -23,18 +22,9 @@ _OPERATOR = {
 }
 
 
-def audit_command(
-    run: str, name: str | None, location: str | None, prompts: int, tokens: int, data: str | None, plugins: list[str]
-) -> int:
+def audit_command(saved: Saved, prompts: int, tokens: int, data: str | None) -> int:
     """Returns the exit status."""
-    store = Store(location)
-    record = find_record(store, run, name)
-    for problem in load_plugins(plugins).problems:
-        say(f"warning: {problem}")
-
-    from mixmatrix.audit.runs import audit_run
-
-    audit = audit_run(store, record, prompts, tokens, data)
+    audit = audit_run(saved, prompts, tokens, data)
     decoding, operator = table("cached against recomputed", "greedy", "sampled"), table("G_LM", "")
     for key, words in _DECODING.items():
         decoding.add_row(words, *(f"{audit.figures[f'{way}/{key}']:.5g}" for way in ("greedy", "sampled")))
@@ -42,5 +32,6 @@ def audit_command(
         operator.add_row(words, f"{audit.figures[key]:.3g}")
     console().print(decoding, operator)
     console().print("\n".join([*audit.notes, audit.verdict.sentence]), soft_wrap=True)
-    say(f"The figures are in the run {record.run_id}, under audit/.")
+    if saved.record:
+        say(f"The figures are in the run {saved.record.run_id}, under audit/.")
     return int(audit.verdict.word != "safe")

@@ -10,6 +10,22 @@ from typing import Annotated, Literal
 import typer
 
 from mixmatrix import __version__
+from mixmatrix.cli import using
+from mixmatrix.cli.options import (
+    Baseline,
+    Data,
+    Latest,
+    MatrixFile,
+    Mixers,
+    Plugins,
+    Preset,
+    Settings,
+    StorePlace,
+    Sweep,
+    Tasks,
+    count,
+    option,
+)
 from mixmatrix.errors import UsageError
 from mixmatrix.matrix.patience import without_credentials
 
@@ -21,32 +37,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-
-
-def _option(metavar: str, help: str, *flags: str) -> typer.models.OptionInfo:
-    return typer.Option(*flags, metavar=metavar, help=help, show_default=False)
-
-
-def _count(help: str, most: int) -> typer.models.OptionInfo:
-    return typer.Option(min=1, max=most, metavar="N", help=help, show_default=False)
-
-
-MatrixFile = Annotated[Path | None, typer.Argument(metavar="[MATRIX.yaml]", help="Flags override the file.")]
-Mixers = Annotated[list[str] | None, _option("A,B|all", "By default the five main mixers, and those of --plugin.")]
-Tasks = Annotated[list[str] | None, _option("A,B|all", "By default the core tasks, and those of --plugin.")]
-Preset = Annotated[str | None, _option("NAME", "smoke, quick (the default), small or paper.")]
-Plugins = Annotated[list[str] | None, _option("FILE_OR_MODULE", "Load mixers or tasks. Repeatable.", "--plugin")]
-Data = Annotated[list[str] | None, _option("TASK=PATH_OR_HUB_ID", "A task's data. Repeatable.")]
-Settings = Annotated[
-    list[str] | None,
-    _option("KEY=VALUE", "As in train.steps=200, text.model.dim=128 or padre.degree=3. Repeatable.", "--set"),
-]
-Sweep = Annotated[list[str] | None, _option("KEY=A,B", "Try each value of a setting or option. Repeatable.")]
-StorePlace = Annotated[
-    str | None, _option("FOLDER_OR_URI", "By default MLFLOW_TRACKING_URI, or else ./mixmatrix-runs.", "--store")
-]
-Baseline = Annotated[str | None, _option("LABEL", "What the others are judged against. By default attention.")]
-Latest = Annotated[str | None, _option("NAME", "The matrix. By default the one that ran last.")]
 
 
 class Format(enum.StrEnum):
@@ -77,30 +67,30 @@ def run(
     mixers: Mixers = None,
     tasks: Tasks = None,
     preset: Preset = None,
-    seeds: Annotated[int | None, _option("N", "Run the seeds 0 to N-1. By default 1.")] = None,
+    seeds: Annotated[int | None, option("N", "Run the seeds 0 to N-1. By default 1.")] = None,
     plugins: Plugins = None,
     data: Data = None,
     settings: Settings = None,
     sweep: Sweep = None,
-    match: Annotated[str | None, _option("params|macs", "Size each mixer's blocks to the baseline's.")] = None,
+    match: Annotated[str | None, option("params|macs", "Size each mixer's blocks to the baseline's.")] = None,
     tune: Annotated[bool, typer.Option("--tune", help="Search the same learning rates for every mixer first.")] = False,
-    tune_rates: Annotated[str | None, _option("A,B", "Those rates. By default 0.1 to 10 times the task's.")] = None,
-    tune_share: Annotated[float | None, _option("SHARE", "Of the steps, for each trial. By default 1.")] = None,
+    tune_rates: Annotated[str | None, option("A,B", "Those rates. By default 0.1 to 10 times the task's.")] = None,
+    tune_share: Annotated[float | None, option("SHARE", "Of the steps, for each trial. By default 1.")] = None,
     margin: Annotated[
-        list[str] | None, _option("[TASK=]MARGIN", "Test if mixers match the baseline within this: 0.02, or 2%.")
+        list[str] | None, option("[TASK=]MARGIN", "Test if mixers match the baseline within this: 0.02, or 2%.")
     ] = None,
     baseline: Baseline = None,
     jobs: Annotated[
-        int | None, _option("N", "The most cells at once. By default as many as the cores or GPUs take.")
+        int | None, option("N", "The most cells at once. By default as many as the cores or GPUs take.")
     ] = None,
-    name: Annotated[str | None, _option("NAME", "The MLflow experiment. By default the preset's name.")] = None,
+    name: Annotated[str | None, option("NAME", "The MLflow experiment. By default the preset's name.")] = None,
     store: StorePlace = None,
     no_reuse: Annotated[
         bool, typer.Option("--no-reuse", help="Train cells that other matrices have finished.")
     ] = False,
-    timeout: Annotated[str | None, _option("TIME", "Fail a cell that runs for longer, as in 30min or 12h.")] = None,
-    executor: Annotated[str | None, _option("local|slurm", "Where the cells train. By default local.")] = None,
-    slurm: Annotated[list[str] | None, _option("OPTION=VALUE", "Of sbatch, as in partition=gpu. Repeatable.")] = None,
+    timeout: Annotated[str | None, option("TIME", "Fail a cell that runs for longer, as in 30min or 12h.")] = None,
+    executor: Annotated[str | None, option("local|slurm", "Where the cells train. By default local.")] = None,
+    slurm: Annotated[list[str] | None, option("OPTION=VALUE", "Of sbatch, as in partition=gpu. Repeatable.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check, list and time the cells; train nothing.")] = False,
     debug: Annotated[bool, typer.Option("--debug", help="Run in this process, so that a debugger works.")] = False,
 ) -> None:
@@ -132,10 +122,10 @@ def ui(
 @app.command()
 def report(
     name: Latest = None,
-    stores: Annotated[list[str] | None, _option("FOLDER_OR_URI", "Repeat it to merge stores.", "--store")] = None,
+    stores: Annotated[list[str] | None, option("FOLDER_OR_URI", "Repeat it to merge stores.", "--store")] = None,
     format: Annotated[Format | None, typer.Option(help="By default as -o's suffix says, or else a table.")] = None,
     baseline: Baseline = None,
-    output: Annotated[Path | None, _option("FILE", "Write to a file and not to stdout.", "--output", "-o")] = None,
+    output: Annotated[Path | None, option("FILE", "Write to a file and not to stdout.", "--output", "-o")] = None,
 ) -> None:
     """Print the comparison from the store."""
     from mixmatrix.cli.report import report_command
@@ -169,7 +159,7 @@ def new(
 def check(
     name: Annotated[str, typer.Argument(metavar="NAME")],
     plugins: Plugins = None,
-    settings: Annotated[list[str] | None, _option("OPTION=VALUE", "As in degree=3. Repeatable.", "--set")] = None,
+    settings: Annotated[list[str] | None, option("OPTION=VALUE", "As in degree=3. Repeatable.", "--set")] = None,
     dim: Annotated[int, typer.Option(min=1, max=4096, help="The width to test at.")] = 32,
     heads: Annotated[int, typer.Option(min=1)] = 2,
     device: Annotated[str, typer.Option(help="Such as cuda.")] = "cpu",
@@ -182,24 +172,24 @@ def check(
 
 @app.command()
 def bench(
-    mixers: Annotated[list[str] | None, _option("A,B|all", "By default pom, padre and those of --plugin.")] = None,
-    lengths: Annotated[list[str] | None, _option("N,N", "Tokens. By default 64,256,1024,4096,16384.")] = None,
+    mixers: Annotated[list[str] | None, option("A,B|all", "By default pom, padre and those of --plugin.")] = None,
+    lengths: Annotated[list[str] | None, option("N,N", "Tokens. By default 64,256,1024,4096,16384.")] = None,
     modes: Annotated[
-        list[str] | None, _option("A,B", "By default forward, backward, causal, decode. Also causal-backward.")
+        list[str] | None, option("A,B", "By default forward, backward, causal, decode. Also causal-backward.")
     ] = None,
-    dim: Annotated[int | None, _count("By default 192.", 65536)] = None,
-    heads: Annotated[int | None, _count("By default one for each 64 channels.", 65536)] = None,
-    batch: Annotated[int | None, _count("By default 1.", 65536)] = None,
-    grid_dims: Annotated[int | None, _count("Unless causal: 1 a sequence, 2 (default) an image, 3 a video.", 3)] = None,
-    task: Annotated[str | None, _option("NAME", "Time this task's whole model, and not one layer.")] = None,
+    dim: Annotated[int | None, count("By default 192.", 65536)] = None,
+    heads: Annotated[int | None, count("By default one for each 64 channels.", 65536)] = None,
+    batch: Annotated[int | None, count("By default 1.", 65536)] = None,
+    grid_dims: Annotated[int | None, count("Unless causal: 1 a sequence, 2 (default) an image, 3 a video.", 3)] = None,
+    task: Annotated[str | None, option("NAME", "Time this task's whole model, and not one layer.")] = None,
     preset: Preset = None,
     data: Data = None,
     plugins: Plugins = None,
     settings: Settings = None,
     sweep: Sweep = None,
-    device: Annotated[str | None, _option("cpu|cuda|mps", "By default the best present.")] = None,
-    threads: Annotated[int | None, _count("On a CPU. By default 1.", 1024)] = None,
-    precision: Annotated[str | None, _option("32|mixed|bf16", "By default 32, or the task's.")] = None,
+    device: Annotated[str | None, option("cpu|cuda|mps", "By default the best present.")] = None,
+    threads: Annotated[int | None, count("On a CPU. By default 1.", 1024)] = None,
+    precision: Annotated[str | None, option("32|mixed|bf16", "By default 32, or the task's.")] = None,
     compile: Annotated[bool, typer.Option("--compile", help="Run every mixer through torch.compile.")] = False,
     repeats: Annotated[int, typer.Option(min=1, max=1000, help="Rounds, in which the mixers take turns.")] = 5,
     memory: Annotated[
@@ -207,8 +197,8 @@ def bench(
     ] = None,
     patience: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="A slower pass is a mixer's last.")] = 30,
     format: Annotated[Literal["table", "json"], typer.Option()] = "table",
-    plot: Annotated[Path | None, _option("FILE", "Save the plot here too: .png, .svg or .pdf.")] = None,
-    name: Annotated[str | None, _option("NAME", "The MLflow experiment. By default bench.")] = None,
+    plot: Annotated[Path | None, option("FILE", "Save the plot here too: .png, .svg or .pdf.")] = None,
+    name: Annotated[str | None, option("NAME", "The MLflow experiment. By default bench.")] = None,
     store: StorePlace = None,
 ) -> None:
     """Measure time and memory against sequence length, and find where each mixer overtakes fused attention."""
@@ -226,22 +216,6 @@ def bench(
 
 
 @app.command()
-def audit(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="Its id, or its name, as in text/plga/0.")],
-    name: Latest = None,
-    store: StorePlace = None,
-    prompts: Annotated[int, typer.Option(min=1, max=10_000, help="Of varied length, from held-out text.")] = 50,
-    tokens: Annotated[int, typer.Option(min=2, help="Decoded after each; at most half of the context.")] = 48,
-    data: Annotated[str | None, _option("PATH_OR_HUB_ID", "Text for the prompts. By default the run's.")] = None,
-    plugins: Plugins = None,
-) -> None:
-    """Find out whether a trained PLGA language model may decode with its prompt's operator."""
-    from mixmatrix.cli.audit import audit_command
-
-    raise typer.Exit(audit_command(run, name, store, prompts, tokens, data, plugins or []))
-
-
-@app.command()
 def data(
     matrix: MatrixFile = None,
     tasks: Tasks = None,
@@ -255,6 +229,9 @@ def data(
     from mixmatrix.cli.flags import matrix_from
 
     data_command(matrix_from(matrix, None, tasks, plugins, data, settings, {"preset": preset}))
+
+
+app.add_typer(using.app)
 
 
 def main() -> None:

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from mixmatrix.errors import UsageError, one_line
+from mixmatrix.errors import Unsupported, UsageError, one_line
 from mixmatrix.matrix.cells import Cell
 from mixmatrix.matrix.setups import task_class
 from mixmatrix.matrix.work.folder import save_whole
@@ -20,6 +21,7 @@ from mixmatrix.registry.catalog import MIXERS
 from mixmatrix.registry.pairing import pair
 from mixmatrix.registry.slots import slots_of
 from mixmatrix.tasks.base import Task
+from mixmatrix.tasks.reading.weights import load_weights
 
 FORMAT = 1
 
@@ -51,9 +53,34 @@ def save_checkpoint(cell: Cell, task: Task, path: Path) -> None:
     save_whole(path, checkpoint)
 
 
+def save_safetensors(checkpoint: Mapping[str, Any], path: Path) -> None:
+    """A mixer's weights are named from its slot on. The rest of the checkpoint is JSON in the metadata."""
+    mixers = checkpoint["mixers"]
+    weights = checkpoint["weights"] | {
+        f"{place}.{name}": value for place, saved in mixers.items() for name, value in saved["weights"].items()
+    }
+    if others := [name for name, value in weights.items() if not isinstance(value, Tensor)]:
+        raise Unsupported(f"{others[0]} is no tensor")
+    about = {**checkpoint, "weights": {}, "mixers": {place: saved | {"weights": {}} for place, saved in mixers.items()}}
+    apart = {name: value.clone(memory_format=torch.contiguous_format) for name, value in weights.items()}
+    safetensors.torch.save_file(apart, path, {"format": "pt", "mixmatrix": json.dumps(about)})
+
+
+def _load_safetensors(path: Path) -> dict[str, Any]:
+    with safetensors.safe_open(path, "pt") as file:
+        checkpoint = json.loads(file.metadata()["mixmatrix"])
+    for name, value in safetensors.torch.load_file(path).items():
+        place = next((place for place in checkpoint["mixers"] if name.startswith(f"{place}.")), None)
+        owner = checkpoint["mixers"][place] if place else checkpoint
+        owner["weights"][name.removeprefix(f"{place}.") if place else name] = value
+    return checkpoint
+
+
 def load_checkpoint(path: Path) -> dict[str, Any]:
+    """As a run stores it, or as `save_safetensors` does."""
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        is_exported = path.suffix.lower() == ".safetensors"
+        checkpoint = _load_safetensors(path) if is_exported else torch.load(path, map_location="cpu", weights_only=True)
         written_as = checkpoint["format"]
     except Exception as error:
         raise UsageError(f"{path} is no checkpoint of mixmatrix, or is damaged ({one_line(error)[:200]})") from error
@@ -66,12 +93,12 @@ def restore(checkpoint: Mapping[str, Any], changed_options: Mapping[str, Mapping
     """The trained model, in evaluation mode. `changed_options` are by mixer name, and must leave the weights alone."""
     cls = task_class(checkpoint["task"])
     task = cls(cls.Settings.model_validate(checkpoint["settings"]), checkpoint["facts"])
-    task.load_state_dict(checkpoint["weights"])  # while the slots are empty
+    load_weights(task, checkpoint["weights"], "the run")  # while the slots are empty
     for place, slot in slots_of(task).items():
         saved = checkpoint["mixers"][place]
         options = saved["options"] | changed_options.get(saved["name"], {})
         slot.mixer = pair(MIXERS.get(saved["name"]), options, Site(**saved["site"]), adapt=True, uses=slot.uses)
-        unwrapped(slot.mixer).load_state_dict(saved["weights"])
+        load_weights(unwrapped(slot.mixer), saved["weights"], f"the run's {saved['name']}")
     return task.eval()
 
 

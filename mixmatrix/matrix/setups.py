@@ -67,14 +67,14 @@ def _assigned(tasks: Sequence[str], overrides: Mapping[str, Any], data: Mapping[
                 general[task][key] = value
         elif scope in tasks:
             if rest not in keys[scope]:
-                raise UsageError(f"{scope}: {_unknown_setting(rest, keys[scope])}")
+                raise UsageError(f"{scope}: {unknown_setting(rest, keys[scope])}")
             own[scope][rest] = value
         elif scope in TASKS.names() or scope in MIXERS.names():
             raise UsageError(
                 f"the setting {key} is for {scope}, which is not in this matrix; add it or drop the setting"
             )
         else:
-            raise UsageError(_unknown_setting(key, [name for names in keys.values() for name in names]))
+            raise UsageError(unknown_setting(key, [name for names in keys.values() for name in names]))
     for task, place in data.items():
         TASKS.require(task)
         if task not in tasks:
@@ -203,7 +203,7 @@ def _dotted_fields(model: type[BaseModel]) -> list[str]:
     return keys
 
 
-def _unknown_setting(key: str, known: Sequence[str]) -> str:
+def unknown_setting(key: str, known: Sequence[str]) -> str:
     if meant := [name for name in known if name.endswith(f".{key}")]:
         return f"unknown setting {key!r}; did you mean {meant[0]!r}?"
     message = unknown("setting", key, set(known))

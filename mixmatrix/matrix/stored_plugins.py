@@ -17,25 +17,40 @@ PREFIX = "run:"
 
 def with_stored_plugins(matrix: Matrix, store: Store, scratch: Path) -> tuple[Matrix, dict[str, str]]:
     """The matrix with files in the place of runs, and the versions that these must have, by name."""
+    plugins, versions = fetch_plugins(matrix.plugins, store, matrix.experiment, scratch)
+    return matrix.model_copy(update={"plugins": plugins}), versions
+
+
+def fetch_plugins(
+    given: Sequence[str], store: Store, matrix: str | None, scratch: Path
+) -> tuple[list[str], dict[str, str]]:
     plugins: list[str] = []
     versions: dict[str, str] = {}
-    for index, plugin in enumerate(matrix.plugins):
+    for index, plugin in enumerate(given):
         if not plugin.startswith(PREFIX):
             plugins.append(plugin)
             continue
-        name = matrix.experiment if matrix.experiment in [found.name for found in store.experiments()] else None
+        name = matrix if matrix in [found.name for found in store.experiments()] else None
         run_id = find_record(store, plugin.removeprefix(PREFIX), name).run_id
         (fetched := scratch / f"stored-{index}").mkdir()
         config = json.loads(store.artifact(run_id, "config.json", fetched).read_text())
         own = {each["name"]: each["version"] for each in (config["task"], *config["pattern"])}
-        if all(version.isdigit() and len(version) < 12 for version in own.values()):
+        if all(map(is_built_in, own.values())):
             raise UsageError(f"the run {run_id} used only built-in mixers and tasks, so it holds no plugin")
         source = shutil.copytree(store.artifact(run_id, "source", fetched), fetched / "copy")
-        files = [path for path in sorted(source.iterdir()) if path.suffix == ".py" or (path / "__init__.py").exists()]
-        plugins += map(str, files)
+        plugins += plugins_in(source)
         sys.path.insert(0, str(source))  # so that its neighbours are the stored ones too
-        versions |= {name: version for name, version in own.items() if len(version) >= 12}
-    return matrix.model_copy(update={"plugins": plugins}), versions
+        versions |= {name: version for name, version in own.items() if not is_built_in(version)}
+    return plugins, versions
+
+
+def plugins_in(source: Path) -> list[str]:
+    return [str(path) for path in sorted(source.iterdir()) if path.suffix == ".py" or (path / "__init__.py").exists()]
+
+
+def is_built_in(version: str) -> bool:
+    """A plugin's is a hash."""
+    return len(version) < 12
 
 
 def check_versions(cells: Sequence[Cell], versions: dict[str, str]) -> None:

@@ -13,6 +13,7 @@ from torchmetrics import Metric, MetricCollection
 
 from mixmatrix.mixers.collector import collecting, layer_means
 from mixmatrix.registry.slots import slots_of
+from mixmatrix.tasks import predictor
 from mixmatrix.tasks.data import TaskData
 from mixmatrix.tasks.fitting import Teachers
 from mixmatrix.tasks.schedule import lr_factor_with_fitting
@@ -36,6 +37,7 @@ class Task(LightningModule):
 
     Settings: ClassVar[type[TaskSettings]] = TaskSettings
     Data: ClassVar[type[TaskData]]
+    Predictor: ClassVar[type[predictor.Predictor]] = predictor.Predictor
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"quick": {}}  # nested like `Settings`
     sizes: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # the `model` settings that `model.size=NAME` stands for
     folds: ClassVar[tuple[int, ...]] = ()  # the values of `data.fold`, which `data.fold=all` runs through

@@ -31,7 +31,7 @@ def test_list_shows_options_and_pairs_beside_a_broken_plugin(command):
     Path("broken.py").write_text("import nothing_of_that_name")
     listing = command("list --plugin faulty.py --plugin broken.py")
     assert re.search(r"padre .* degree=2 kernel=11", listing)
-    assert re.search(r"text .* bits_per_byte ↓ +smoke quick small paper", listing)
+    assert re.search(r"text .* bits_per_byte ↓ +smoke quick small paper convert", listing)
     header, *rows = (line.split() for line in listing[listing.index("\n pairs ") :].strip().splitlines())
     pairs = {row[0]: dict(zip(header, row, strict=False)) for row in rows if row}
     assert [pairs["pom"][task] for task in ("imagenet", "text", "coco")] == ["yes", "yes", "adapted"]

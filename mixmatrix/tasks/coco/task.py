@@ -16,6 +16,7 @@ from mixmatrix.tasks.coco.evaluator import CocoAP
 from mixmatrix.tasks.coco.mmdet_detector import MMDetector
 from mixmatrix.tasks.coco.model import DETR
 from mixmatrix.tasks.coco.picture import draw_boxes
+from mixmatrix.tasks.coco.predictor import Detector
 from mixmatrix.tasks.coco.pretrained import load_backbone, load_detr
 from mixmatrix.tasks.coco.settings import CocoSettings
 
@@ -25,7 +26,7 @@ class ObjectDetection(Task):
     """Object detection with DETR."""
 
     version = 1
-    Settings, Data = CocoSettings, CocoData
+    Settings, Data, Predictor = CocoSettings, CocoData, Detector
     presets = task_config("coco")["presets"]
     mlp_setting = "model.mixer_mlp_ratio"
     metric, higher_is_better = "ap", True

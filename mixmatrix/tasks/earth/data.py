@@ -59,15 +59,17 @@ class EarthData(TaskData):
         return window
 
     def read(self, area: Area) -> Sample:
+        labels = area.labels()
+        places = np.where(labels == area.scene.void, VOID, np.searchsorted(self.info.facts["labels"], labels))
+        return Sample(*self.observed(area), torch.from_numpy(places))
+
+    def observed(self, area: Area) -> tuple[Tensor, Tensor]:
+        """A sample's series and days."""
         facts, dates = self.info.facts, area.scene.dates
         frames = chosen_frames(dates, self.settings.model.max_dates, self.settings.data.protocol == "published")
         mean, std = np.array([facts["mean"], facts["std"]], dtype=np.float32)[..., None, None]
-        labels = area.labels()
-        return Sample(
-            torch.from_numpy((area.series(frames) - mean) / std),
-            torch.tensor([day_of_year(dates[frame]) for frame in frames]),
-            torch.from_numpy(np.where(labels == area.scene.void, VOID, np.searchsorted(facts["labels"], labels))),
-        )
+        days = [day_of_year(dates[frame]) for frame in frames]
+        return torch.from_numpy((area.series(frames) - mean) / std), torch.tensor(days)
 
     def collate(self, samples: list[Sample]) -> Batch:
         series, days, labels = zip(*samples, strict=True)

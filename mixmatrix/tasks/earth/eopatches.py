@@ -23,9 +23,10 @@ HOLD_OUT_EVERY = 5
 
 def read_eopatches(root: Path, data: SeriesSettings) -> Found:
     """With no split named, few scenes are cut here; many are left whole, to be shared out by their contents."""
-    folders = _folders(root)
+    folders = scene_folders(root)
     named = files_by_split(root, folders)
-    area_of = dict(zip(folders, read_each(lambda folder: _area(folder, data), folders, "scenes"), strict=True))
+    areas = read_each(lambda folder: whole_area(scene_in(folder, data), DATES), folders, "scenes")
+    area_of = dict(zip(folders, areas, strict=True))
     groups = {split: [area_of[folder] for folder in own] for split, own in named.items()}
     first, *others = (area.scene for areas in groups.values() for area in areas)
     for scene in others:
@@ -46,7 +47,7 @@ def read_eopatches(root: Path, data: SeriesSettings) -> Found:
     return Found(groups=groups, names=names, named_in=str(root / NAMES), notes=notes)
 
 
-def _folders(root: Path) -> list[Path]:
+def scene_folders(root: Path) -> list[Path]:
     """Any one part of a scene gives it away, so that a scene which lacks the others is refused and not overlooked."""
     found = set()
     for file in files_under(root) if root.is_dir() else ():
@@ -62,22 +63,21 @@ def _folders(root: Path) -> list[Path]:
     return sorted(found)
 
 
-def _area(folder: Path, data: SeriesSettings) -> Area:
+def scene_in(folder: Path, data: SeriesSettings, labelled: bool = True) -> Scene:
     stamps = read_json(folder / DATES, data.encoding)
     if not isinstance(stamps, list):
         raise UsageError(f'{folder / DATES} should be a list of dates, as in ["2019-03-01", "2019-03-11"]')
     if not (arrays := _arrays(folder / SERIES)):
         raise UsageError(f"{folder / SERIES} has no .npy file; it should hold the series [dates, height, width, bands]")
-    scene = Scene(
+    return Scene(
         arrays=tuple(arrays.values()),
         bands_last=True,
-        labels=_chosen(folder / LABELS, data.labels, "labels"),
+        labels=_chosen(folder / LABELS, data.labels, "labels") if labelled else folder / LABELS,
         dates=tuple(parse_date(stamp, str(folder / DATES)) for stamp in stamps),
         void=data.void,
         nodata=data.nodata,
         clouds=None if data.clouds is None else _chosen(folder / MASKS, data.clouds, "clouds"),
     )
-    return whole_area(scene, DATES)
 
 
 def _arrays(folder: Path, strict: bool = True) -> dict[str, Path]:

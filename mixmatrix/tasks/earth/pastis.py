@@ -64,6 +64,27 @@ def read_pastis(root: Path, data: SeriesSettings) -> Found:
             raise UsageError(f"{root} is in PASTIS's layout, to which data.{name} does not apply; drop the setting")
 
     folds: dict[int, list[Area]] = defaultdict(list)
+    scenes = listed_scenes(root, data)
+    for area in read_each(lambda scene: whole_area(scene, METADATA), scenes, "patches"):
+        folds[scenes[area.scene]].append(area)
+    if empty := [fold for fold in FOLDS if fold not in folds]:
+        raise UsageError(f"{root / METADATA} has no patch in fold {empty[0]}, and every run needs all five folds")
+
+    notes = []
+    if unlisted := sorted(set(root.glob("DATA_S2/S2_*.npy")) - {scene.arrays[0] for scene in scenes}):
+        notes.append(f"series left out because {METADATA} lacks them: {len(unlisted):,}, such as {unlisted[0].name}")
+    statistics = None
+    if (root / STATISTICS).exists():
+        first = folds[FOLDS[0]][0].scene
+        statistics = _statistics(root / STATISTICS, data.encoding, first.open_series(first.arrays[0]).shape[1])
+    else:
+        notes.append(f"there is no {STATISTICS}, so the bands' statistics are measured on the training folds")
+    names = dict(enumerate(CLASSES))
+    return Found(groups=folds, has_folds=True, names=names, named_in="PASTIS", statistics=statistics, notes=notes)
+
+
+def listed_scenes(root: Path, data: SeriesSettings) -> dict[Scene, int]:
+    """Each with its fold."""
     listed = set()
     scenes: dict[Scene, int] = {}
     for number, properties in enumerate(_patches(root / METADATA, data.encoding), start=1):
@@ -83,22 +104,7 @@ def read_pastis(root: Path, data: SeriesSettings) -> Found:
             nodata=data.nodata,
         )
         scenes[scene] = fold
-    for area in read_each(lambda scene: whole_area(scene, METADATA), scenes, "patches"):
-        folds[scenes[area.scene]].append(area)
-    if empty := [fold for fold in FOLDS if fold not in folds]:
-        raise UsageError(f"{root / METADATA} has no patch in fold {empty[0]}, and every run needs all five folds")
-
-    notes = []
-    if unlisted := sorted(set(root.glob("DATA_S2/S2_*.npy")) - listed):
-        notes.append(f"series left out because {METADATA} lacks them: {len(unlisted):,}, such as {unlisted[0].name}")
-    statistics = None
-    if (root / STATISTICS).exists():
-        first = folds[FOLDS[0]][0].scene
-        statistics = _statistics(root / STATISTICS, data.encoding, first.open_series(first.arrays[0]).shape[1])
-    else:
-        notes.append(f"there is no {STATISTICS}, so the bands' statistics are measured on the training folds")
-    names = dict(enumerate(CLASSES))
-    return Found(groups=folds, has_folds=True, names=names, named_in="PASTIS", statistics=statistics, notes=notes)
+    return scenes
 
 
 def _patches(file: Path, encoding: str) -> list[dict[str, Any]]:

@@ -17,7 +17,7 @@ LEGEND_COLUMNS = 4
 
 
 def draw_maps(areas: Sequence[Sample], predicted: Sequence[Tensor], classes: Sequence[str]) -> Figure:
-    palette = np.array([*_colours(len(classes)), WHITE])  # VOID is -1, the last
+    palette = np.array([*class_colours(len(classes)), WHITE])  # VOID is -1, the last
     band = 2 * areas[0].series.shape[1] // 3  # the near infrared, among PASTIS's ten
     aspect = np.clip(max(area.labels.shape[0] / area.labels.shape[1] for area in areas), 0.2, 1)
     legend = 0.25 * (len(classes) // LEGEND_COLUMNS) + 0.5
@@ -38,7 +38,7 @@ def draw_maps(areas: Sequence[Sample], predicted: Sequence[Tensor], classes: Seq
     return figure
 
 
-def _colours(count: int) -> np.ndarray:
+def class_colours(count: int) -> np.ndarray:
     if count > 20:
         return colormaps["turbo"](np.linspace(0, 1, count))[:, :3]
     return colormaps["tab10" if count <= 10 else "tab20"](np.arange(count))[:, :3]

@@ -98,8 +98,8 @@ class Found:
     notes: list[str] = field(default_factory=list)
 
 
-def whole_area(scene: Scene, dated_in: str) -> Area:
-    """All of a scene, once its files are seen to agree. `dated_in` names the list of its dates."""
+def whole_series(scene: Scene, dated_in: str) -> Area:
+    """All of a scene, once its arrays are seen to agree. `dated_in` names the list of its dates."""
     size = scene.open_series(scene.arrays[0]).shape[2:]
     for path in (*scene.arrays, *filter(None, [scene.clouds])):
         frames, bands, *own_size = scene.open_series(path).shape
@@ -109,13 +109,19 @@ def whole_area(scene: Scene, dated_in: str) -> Area:
             raise UsageError(f"{path} is {_sides(own_size)} pixels, and {scene.arrays[0]} is {_sides(size)}")
         if path == scene.clouds and bands != 1:
             raise UsageError(f"{path} has {bands} bands; a cloud mask should have one")
-    if (shape := scene.open_labels().shape) != size:
+    return Area(scene, range(size[0]), range(size[1]))
+
+
+def whole_area(scene: Scene, dated_in: str) -> Area:
+    """With labels that agree too."""
+    area = whole_series(scene, dated_in)
+    if (shape := scene.open_labels().shape) != (size := (len(area.rows), len(area.columns))):
         axes = "last" if scene.bands_last else "second"
         raise UsageError(
             f"{scene.labels} has {_sides(shape)} labels for the {_sides(size)} pixels of {scene.arrays[0]}, whose "
             f"{axes} axis is read as its bands"
         )
-    return Area(scene, range(size[0]), range(size[1]))
+    return area
 
 
 def read_json(path: Path, encoding: str) -> Any:

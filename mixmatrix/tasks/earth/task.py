@@ -15,6 +15,7 @@ from mixmatrix.tasks.base import Task
 from mixmatrix.tasks.earth.data import VOID, Batch, EarthData, Sample
 from mixmatrix.tasks.earth.model import TSViT
 from mixmatrix.tasks.earth.picture import draw_maps
+from mixmatrix.tasks.earth.predictor import Mapper
 from mixmatrix.tasks.earth.settings import FOLDS, EarthSettings
 from mixmatrix.tasks.sums import Sums
 
@@ -26,7 +27,7 @@ class CropSegmentation(Task):
     """Crop segmentation of satellite image time series with TSViT."""
 
     version = 1
-    Settings, Data = EarthSettings, EarthData
+    Settings, Data, Predictor = EarthSettings, EarthData, Mapper
     presets, sizes, folds = _CONFIG["presets"], _CONFIG["sizes"], FOLDS
     metric, higher_is_better = "miou", True
 

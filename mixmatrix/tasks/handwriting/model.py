@@ -32,13 +32,13 @@ class Recogniser(nn.Module):
         self.head = nn.Linear(dim, classes)
         initialise(self.head, std)
 
-    def forward(self, images: Tensor, frames: Tensor, hidden: Tensor | None = None) -> Tensor:
-        """Images [B, H, FRAME * N] with `frames` [B] real frames -> logits [B, N, classes], in float32.
+    def forward(self, images: Tensor, frames: Tensor | None, hidden: Tensor | None = None) -> Tensor:
+        """Images [B, H, FRAME * N] with `frames` [B] real frames, or all -> logits [B, N, classes], in float32.
 
         The frames that are `hidden` [N] are replaced by the mask token.
         """
         N = images.shape[2] // FRAME
-        keep = torch.arange(N, device=images.device) < frames[:, None] if self.masked else None
+        keep = torch.arange(N, device=images.device) < frames[:, None] if self.masked and frames is not None else None
         columns = None if keep is None else keep.repeat_interleave(FRAME, dim=1)[:, None]
         x = self.stem(_standardise(images, columns), keep)
         if hidden is not None:

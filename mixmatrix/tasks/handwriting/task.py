@@ -17,6 +17,7 @@ from mixmatrix.tasks.base import Task
 from mixmatrix.tasks.handwriting.data import Batch, HandwritingData
 from mixmatrix.tasks.handwriting.model import Recogniser, random_spans
 from mixmatrix.tasks.handwriting.picture import draw_readings
+from mixmatrix.tasks.handwriting.predictor import Reader
 from mixmatrix.tasks.handwriting.settings import FRAME, HandwritingSettings
 from mixmatrix.tasks.handwriting.transcripts import Alphabet, marks_apart
 from mixmatrix.tasks.sharpness import SharpnessAware
@@ -31,7 +32,7 @@ class HandwritingRecognition(Task):
     """Handwritten text recognition with HTR-VT."""
 
     version = 1
-    Settings, Data = HandwritingSettings, HandwritingData
+    Settings, Data, Predictor = HandwritingSettings, HandwritingData, Reader
     presets = _CONFIG["presets"]
     metric, higher_is_better = "cer", False
 

@@ -18,6 +18,7 @@ from mixmatrix.tasks.denoising.task import Batch, Denoising
 from mixmatrix.tasks.imagegen.data import ImageGenData
 from mixmatrix.tasks.imagegen.features import features_of
 from mixmatrix.tasks.imagegen.frechet import Generated, frechet_distance
+from mixmatrix.tasks.imagegen.predictor import ImageGenerator
 from mixmatrix.tasks.imagegen.reference import load_reference
 from mixmatrix.tasks.imagegen.settings import ImageGenSettings
 from mixmatrix.tasks.pictures import page
@@ -32,7 +33,7 @@ class ImageGeneration(Denoising):
     """Class-conditional image generation with DiT."""
 
     version = 1
-    Settings, Data = ImageGenSettings, ImageGenData
+    Settings, Data, Predictor = ImageGenSettings, ImageGenData, ImageGenerator
     presets, sizes = _CONFIG["presets"], _CONFIG["sizes"]
     metric = "fid"
 

@@ -17,8 +17,7 @@ from mixmatrix.tasks.imagenet.settings import ViTSettings
 class ViT(nn.Module):
     def __init__(self, settings: ViTSettings, classes: int) -> None:
         super().__init__()
-        dim, std, (height, width) = settings.dim, settings.init_std, settings.shape
-        self.grid = (height // settings.patch, width // settings.patch)
+        dim, std, self.grid = settings.dim, settings.init_std, settings.grid
         self.prefix = int(settings.readout == "published")
         length = self.prefix + self.grid[0] * self.grid[1]
 
@@ -38,16 +37,18 @@ class ViT(nn.Module):
         x = patches.flatten(2).mT
         if self.class_token is not None:
             x = torch.cat([self.class_token.expand(B, -1, -1), x], dim=1)
-        x = (x + self._positions((rows, columns))).contiguous()
+        x = (x + resized_positions(self.positions, self.grid, (rows, columns))).contiguous()
         x = self.encoder(x, Layout(grid=(rows, columns), prefix=self.prefix))
         return self.head(x[:, 0] if self.prefix else x.mean(1))
 
-    def _positions(self, grid: tuple[int, int]) -> Tensor:
-        if grid == self.grid:
-            return self.positions
-        table = self.positions[:, self.prefix :].mT.unflatten(2, self.grid)
-        resized = F.interpolate(table, grid, mode="bicubic", antialias=True).flatten(2).mT
-        return torch.cat([self.positions[:, : self.prefix], resized], dim=1)
-
     def no_weight_decay(self) -> set[str]:
         return {"class_token", "positions"}
+
+
+def resized_positions(positions: Tensor, learned: tuple[int, int], grid: tuple[int, int]) -> Tensor:
+    """[1, prefix + tokens, D], for another grid."""
+    if grid == learned:
+        return positions
+    prefix = positions.shape[1] - learned[0] * learned[1]
+    table = F.interpolate(positions[:, prefix:].mT.unflatten(2, learned), grid, mode="bicubic", antialias=True)
+    return torch.cat([positions[:, :prefix], table.flatten(2).mT], dim=1)

@@ -18,6 +18,10 @@ class ViTSettings(TransformerSettings):
     def shape(self) -> tuple[int, int]:
         return (self.image_size, self.image_size) if isinstance(self.image_size, int) else self.image_size
 
+    @property
+    def grid(self) -> tuple[int, int]:
+        return self.shape[0] // self.patch, self.shape[1] // self.patch
+
     @model_validator(mode="after")
     def _patches_tile_the_image(self) -> Self:
         if any(side % self.patch for side in self.shape):

@@ -14,6 +14,7 @@ from mixmatrix.registry.catalog import register_task
 from mixmatrix.tasks.base import Task
 from mixmatrix.tasks.imagenet.data import ImageNetData
 from mixmatrix.tasks.imagenet.model import ViT
+from mixmatrix.tasks.imagenet.predictor import Classifier
 from mixmatrix.tasks.imagenet.settings import ImageNetSettings
 from mixmatrix.tasks.normalise import as_picture
 from mixmatrix.tasks.pictures import page
@@ -28,7 +29,7 @@ class ImageClassification(Task):
     """Image classification with DeiT."""
 
     version = 1
-    Settings, Data = ImageNetSettings, ImageNetData
+    Settings, Data, Predictor = ImageNetSettings, ImageNetData, Classifier
     presets, sizes = _CONFIG["presets"], _CONFIG["sizes"]
     metric, higher_is_better = "top1", True
 

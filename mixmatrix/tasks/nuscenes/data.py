@@ -1,5 +1,6 @@
 """nuScenes as the detector's samples."""
 
+import functools
 from dataclasses import replace
 
 import numpy as np
@@ -19,9 +20,9 @@ from mixmatrix.tasks.reading.sources import locate
 class NuScenesData(TaskData):
     settings: NuScenesSettings
 
-    def __init__(self, settings: NuScenesSettings, info: DataInfo, seed: int) -> None:
-        super().__init__(settings, info, seed)
-        self.bank = _bank(info) if settings.augment.paste else None
+    @functools.cached_property
+    def bank(self) -> ObjectBank:
+        return _bank(self.info)
 
     @classmethod
     def describe(cls, settings: NuScenesSettings) -> DataInfo:
@@ -44,7 +45,7 @@ class NuScenesData(TaskData):
         return replace(train, rows=train.rows[train.rows < held_out[0]]), replace(train, rows=held_out)
 
     def transform_at(self, sample: Cloud, progress: float) -> Cloud:
-        if self.bank and progress < self.settings.augment.paste:
+        if progress < self.settings.augment.paste:
             sample = self.bank.paste(sample)
         return self.transform(sample, True)
 

@@ -17,6 +17,7 @@ from mixmatrix.tasks.nuscenes.evaluator import NuScenesScores
 from mixmatrix.tasks.nuscenes.picture import draw_from_above
 from mixmatrix.tasks.nuscenes.pillar_head import PillarHead
 from mixmatrix.tasks.nuscenes.pillars import PillarEncoder
+from mixmatrix.tasks.nuscenes.predictor import LidarDetector
 from mixmatrix.tasks.nuscenes.query_head import QueryHead
 from mixmatrix.tasks.nuscenes.settings import NuScenesSettings
 from mixmatrix.tasks.schedule import cycle_beta
@@ -27,7 +28,7 @@ class LidarDetection(Task):
     """3-D detection in LiDAR sweeps with DSVT."""
 
     version = 1
-    Settings, Data = NuScenesSettings, NuScenesData
+    Settings, Data, Predictor = NuScenesSettings, NuScenesData, LidarDetector
     presets = task_config("nuscenes")["presets"]
     metric, higher_is_better = "nds", True
 

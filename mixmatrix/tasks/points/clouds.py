@@ -25,9 +25,12 @@ class Cloud(NamedTuple):
         normals = None if self.normals is None else self.normals[rows]
         return Cloud(self.xyz[rows], self.shade[rows], normals, self.labels[rows])
 
+    @property
+    def is_finite(self) -> np.ndarray:
+        return np.isfinite(np.hstack([part for part in self[:3] if part is not None])).all(1)
+
     def finite(self) -> "Cloud":
-        values = np.hstack([part for part in self[:3] if part is not None])
-        return self if np.isfinite(values).all() else self.chosen(np.isfinite(values).all(1))
+        return self if (rows := self.is_finite).all() else self.chosen(rows)
 
 
 class Stored(Protocol):

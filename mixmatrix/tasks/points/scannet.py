@@ -32,9 +32,9 @@ class Room:
         """scene0000_00 and scene0000_01 are two scans of one room."""
         return re.sub(r"(?<=^scene\d{4})_\d+$", "", self.folder.name)
 
-    def read(self) -> Cloud:
+    def read(self, labelled: bool = True) -> Cloud:
         xyz, colours, normals = map(_vectors, self.files[:3])
-        labels = _labels(self.files[3])
+        labels = _labels(self.files[3]) if labelled else np.full(len(xyz), VOID)
         for path, array in zip(self.files[1:], (colours, normals, labels), strict=True):
             if len(array) != len(xyz):
                 raise UsageError(f"{path} has {len(array):,} rows for the {len(xyz):,} points of {self.files[0]}")

@@ -56,20 +56,26 @@ class Scan:
 
     def read(self) -> Cloud:
         scan, labels = self.files
-        points = np.frombuffer(_whole_records(scan, POINT_BYTES, "point"), "<f4").reshape(-1, 4)
+        cloud = read_scan(scan)
         ids = np.frombuffer(_whole_records(labels, LABEL_BYTES, "label"), "<u4") & 0xFFFF  # the rest is the instance
-        if len(ids) != len(points):
-            raise UsageError(f"{labels} has {len(ids):,} labels for the {len(points):,} points of {scan}")
+        if len(ids) != len(cloud.xyz):
+            raise UsageError(f"{labels} has {len(ids):,} labels for the {len(cloud.xyz):,} points of {scan}")
         classes = _CLASS_OF[ids]
         if (strange := ids[classes == _UNKNOWN]).size:
             raise UsageError(
                 f"{labels} has the class id {strange[0]}, which SemanticKITTI lacks; labels must be its raw ids, "
                 "such as 40 for road, and not the 0 to 19 that they are mapped to for training"
             )
-        remission = points[:, 3:]
-        if (wild := remission[np.isfinite(remission) & (np.abs(remission) > MOST_REMISSION)]).size:
-            raise UsageError(f"{scan} has a remission of {wild[0]:g}; a point is x, y, z and remission as float32")
-        return Cloud(points[:, :3], remission, None, classes)
+        return cloud._replace(labels=classes)
+
+
+def read_scan(path: Path) -> Cloud:
+    """Without its labels."""
+    points = np.frombuffer(_whole_records(path, POINT_BYTES, "point"), "<f4").reshape(-1, 4)
+    remission = points[:, 3:]
+    if (wild := remission[np.isfinite(remission) & (np.abs(remission) > MOST_REMISSION)]).size:
+        raise UsageError(f"{path} has a remission of {wild[0]:g}; a point is x, y, z and remission as float32")
+    return Cloud(points[:, :3], remission, None, np.full(len(points), VOID))
 
 
 def find_sequences(root: Path) -> Path | None:

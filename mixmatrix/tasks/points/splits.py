@@ -1,6 +1,7 @@
 """Clouds from either layout, as checked splits."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -26,7 +27,7 @@ def describe_clouds(source: Source, settings: PointsSettings) -> DataInfo:
     listed = [stored for split in found.splits.values() for stored in split]
     surveys = dict(zip(listed, survey(listed, len(found.classes)), strict=True))
     for stored, surveyed in surveys.items():
-        _check_span(stored, surveyed.span, settings)
+        check_span(stored.files[0], surveyed.span, settings)
 
     splits = {}
     for split, own in found.splits.items():
@@ -65,7 +66,7 @@ def _find(source: Source, settings: PointsSettings) -> Found:
     return read_semantickitti(sequences)
 
 
-def _check_span(stored: Stored, span: float, settings: PointsSettings) -> None:
+def check_span(file: Path, span: float, settings: PointsSettings) -> None:
     voxel = settings.model.voxel
     limits = {f"at model.voxel={voxel:g}": MOST_VOXELS_ACROSS * voxel}
     if settings.augment.policy == "indoor":
@@ -73,7 +74,7 @@ def _check_span(stored: Stored, span: float, settings: PointsSettings) -> None:
     for condition, limit in limits.items():
         if span > limit:
             raise UsageError(
-                f"{stored.files[0]} is {span:.4g} m across, and the limit {condition} is {limit:g} m; does it have a "
+                f"{file} is {span:.4g} m across, and the limit {condition} is {limit:g} m; does it have a "
                 "stray point, or another unit than metres?"
             )
 

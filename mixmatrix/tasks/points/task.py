@@ -17,6 +17,7 @@ from mixmatrix.tasks.points.data import PointsData
 from mixmatrix.tasks.points.loss import segmentation_loss
 from mixmatrix.tasks.points.model import PTv3
 from mixmatrix.tasks.points.picture import draw_clouds
+from mixmatrix.tasks.points.predictor import Segmenter
 from mixmatrix.tasks.points.scoring import scores_of
 from mixmatrix.tasks.points.settings import PointsSettings
 from mixmatrix.tasks.points.voxels import Batch
@@ -29,7 +30,7 @@ class PointSegmentation(Task):
     """Semantic segmentation of point clouds with Point Transformer V3."""
 
     version = 1
-    Settings, Data = PointsSettings, PointsData
+    Settings, Data, Predictor = PointsSettings, PointsData, Segmenter
     presets = task_config("points")["presets"]
     mlp_setting = "model.mixer_mlp_ratio"
     metric, higher_is_better = "miou", True

@@ -35,6 +35,22 @@ def decode(data: bytes, mode: str = "RGB", upright: bool = True) -> Image.Image:
     return image
 
 
+def open_image(given: str | os.PathLike[str] | bytes | Image.Image, mode: str = "RGB") -> Image.Image:
+    """One that a user hands over: a file, its contents, or a picture."""
+    if isinstance(given, Image.Image):
+        return _as_shown(given.copy(), mode)
+    try:
+        return decode(given if isinstance(given, bytes) else Path(given).expanduser().read_bytes(), mode)
+    except Exception as error:
+        name = os.fspath(given) if isinstance(given, str | os.PathLike) else f"this {type(given).__name__}"
+        raise UsageError(f"{name} cannot be read as an image ({_fault(error)})") from error
+
+
+def _fault(error: Exception) -> str:
+    """Pillow's decoders raise many kinds."""
+    return "not a known image format" if isinstance(error, Image.UnidentifiedImageError) else one_line(error)
+
+
 def _as_shown(image: Image.Image, mode: str, upright: bool = True) -> Image.Image:
     image.load()
     if upright and (image.format != "PNG" or image.info):  # a PNG without notes has no orientation to look for
@@ -90,10 +106,8 @@ class EncodedImages(ABC):
             image = Image.open(io.BytesIO(data))
             image.draft(None, (32, 32))  # a JPEG is then read to its end, at an eighth of the size
             _as_shown(image, "RGB")
-        except Image.UnidentifiedImageError:
-            return "not a known image format"
-        except Exception as error:  # Pillow's decoders raise many kinds
-            return one_line(error)
+        except Exception as error:
+            return _fault(error)
         return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest()) + 1
 
 

@@ -15,6 +15,7 @@ from mixmatrix.tasks.base import Task
 from mixmatrix.tasks.blocks import Transformer
 from mixmatrix.tasks.recall.data import RecallData
 from mixmatrix.tasks.recall.picture import draw_answers
+from mixmatrix.tasks.recall.predictor import Recaller
 from mixmatrix.tasks.recall.probes import IGNORED
 from mixmatrix.tasks.recall.settings import RecallSettings
 from mixmatrix.tasks.sums import Sums
@@ -27,7 +28,7 @@ class Recall(Task):
     """Recall and copying of random tokens, which shows where a state of fixed size stops coping."""
 
     version = 1
-    Settings, Data = RecallSettings, RecallData
+    Settings, Data, Predictor = RecallSettings, RecallData, Recaller
     presets = task_config("recall")["presets"]
     metric, higher_is_better = "accuracy", True
 
@@ -49,10 +50,10 @@ class Recall(Task):
         self.decoder = Transformer(site, mlp_ratio=model.mlp_ratio)
         self.metrics = Sums("right", "asked", "whole", "sequences", "nats")
 
-    def forward(self, tokens: Tensor, asked: Tensor) -> Tensor:
-        """Logits [answers, vocabulary] at the positions `asked` [B, L]."""
-        x = self.decoder(self.dropout(F.embedding(tokens, self.embedding) + self.positions))
-        return F.linear(x[asked], self.embedding).float()
+    def forward(self, tokens: Tensor, asked: Tensor | None = None) -> Tensor:
+        """Logits [B, L, vocabulary], or [answers, vocabulary] at the positions `asked` [B, L]."""
+        x = self.decoder(self.dropout(F.embedding(tokens, self.embedding) + self.positions[: tokens.shape[1]]))
+        return F.linear(x if asked is None else x[asked], self.embedding).float()
 
     def loss(self, batch: Batch) -> Tensor:
         tokens, targets = batch

@@ -11,6 +11,8 @@ from mixmatrix.mixers.site import Site
 from mixmatrix.tasks.blocks import Transformer
 from mixmatrix.tasks.text.settings import GPTSettings
 
+TEMPERATURE = 0.8
+
 
 class GPT(nn.Module):
     def __init__(self, settings: GPTSettings, vocabulary: int) -> None:
@@ -40,15 +42,25 @@ class GPT(nn.Module):
         return F.linear(x, self.embedding), state
 
     @torch.no_grad()
-    def generate(self, prompt: list[int], count: int, temperature: float) -> list[int]:
-        """Sample `count` tokens. Whenever the context is full, start again from its last half."""
+    def generate(
+        self,
+        prompt: list[int],
+        count: int,
+        temperature: float,
+        stream: torch.Generator | None = None,
+        stop: int | None = None,
+    ) -> list[int]:
+        """Sample `count` tokens, or up to `stop`. Whenever the context is full, start again from its last half."""
         tokens, unread, start, state = list(prompt), prompt[-self.context :], 0, None
         for _ in range(count):
             if start + len(unread) > self.context:
                 unread, start, state = tokens[-max(self.context // 2, 1) :], 0, None
             logits, state = self.step(torch.tensor([unread], device=self.embedding.device), start, state)
             start += len(unread)
-            unread = [int(torch.multinomial((logits[0, -1].float() / temperature).softmax(0), 1))]
+            last = logits[0, -1].float()
+            chances = ((last - last.max()) / max(temperature, 1e-30)).softmax(0)
+            if (unread := [int(torch.multinomial(chances, 1, generator=stream))]) == [stop]:
+                break
             tokens += unread
         return tokens[len(prompt) :]
 

@@ -13,8 +13,9 @@ from mixmatrix.registry.catalog import register_task
 from mixmatrix.tasks.base import Task
 from mixmatrix.tasks.sums import Sums
 from mixmatrix.tasks.text.data import TextData
-from mixmatrix.tasks.text.model import GPT
+from mixmatrix.tasks.text.model import GPT, TEMPERATURE
 from mixmatrix.tasks.text.picture import draw_surprise
+from mixmatrix.tasks.text.predictor import Writer
 from mixmatrix.tasks.text.pretrained import load_gpt2
 from mixmatrix.tasks.text.settings import TextSettings
 from mixmatrix.tasks.text.tokenizer import load_tokenizer
@@ -23,7 +24,7 @@ from mixmatrix.tasks.text.zero_shot import accuracies, log_likelihoods
 
 Batch = tuple[Tensor, Tensor, Tensor]  # inputs and targets [B, N], and bytes [B]: see `Windows`
 
-PROMPT_TOKENS, SAMPLE_TOKENS, TEMPERATURE = 32, 200, 0.8
+PROMPT_TOKENS, SAMPLE_TOKENS = 32, 200
 _CONFIG = task_config("text")
 
 
@@ -32,7 +33,7 @@ class LanguageModelling(Task):
     """Next-token prediction with GPT-2."""
 
     version = 1
-    Settings, Data = TextSettings, TextData
+    Settings, Data, Predictor = TextSettings, TextData, Writer
     presets, sizes = _CONFIG["presets"], _CONFIG["sizes"]
     metric, higher_is_better = "bits_per_byte", False
 

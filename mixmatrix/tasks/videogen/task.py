@@ -16,9 +16,10 @@ from mixmatrix.tasks.denoising.task import Batch, Denoising
 from mixmatrix.tasks.sums import Sums
 from mixmatrix.tasks.videogen.data import VideoGenData
 from mixmatrix.tasks.videogen.picture import draw_strips, write_gif
+from mixmatrix.tasks.videogen.predictor import USUAL_FPS, VideoGenerator
 from mixmatrix.tasks.videogen.settings import VideoGenSettings
 
-MOST_SHOWN, USUAL_FPS = 8, 8
+MOST_SHOWN = 8
 
 _CONFIG = task_config("videogen")
 
@@ -28,7 +29,7 @@ class VideoGeneration(Denoising):
     """Video generation, frame after frame, from a class or a caption."""
 
     version = 1
-    Settings, Data = VideoGenSettings, VideoGenData
+    Settings, Data, Predictor = VideoGenSettings, VideoGenData, VideoGenerator
     presets, sizes = _CONFIG["presets"], _CONFIG["sizes"]
     metric = "flow_error"
 

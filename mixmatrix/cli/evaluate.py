@@ -1,0 +1,31 @@
+"""`mixmatrix eval`."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from mixmatrix.cli.output import console, table
+from mixmatrix.matrix.progress import say
+from mixmatrix.trained.loading import Saved
+from mixmatrix.trained.rescoring import record, rescore
+
+
+def eval_command(saved: Saved, overrides: Mapping[str, Any], data: str | None, format: str) -> int:
+    """Returns the exit status."""
+    found = rescore(saved, overrides, data)
+    scores = {name: value if math.isfinite(value) else None for name, value in found.scores.items()}
+    if format == "json":
+        print(json.dumps(found._asdict() | {"scores": scores, "score": scores[found.metric]}, indent=2))
+    else:
+        changes = "".join(f", {key}={value}" for key, value in found.changes.items())
+        figures = table("metric", "value")
+        for name in sorted(scores, key=lambda name: name != found.metric):
+            figures.add_row(name, f"{found.scores[name]:.6g}")
+        console().print(
+            f"{found.run} on the {found.split} split of {found.dataset}{changes}", figures, *found.notes, sep="\n"
+        )
+    if saved.record:
+        record(saved, found)
+        say(f"The figures are in the run {saved.record.run_id}, under eval/{found.key}/.")
+    return int(scores[found.metric] is None)

@@ -1,0 +1,57 @@
+"""The objects in an image."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from mixmatrix.errors import Unsupported
+from mixmatrix.tasks.coco.batch import Batch, Truth, corners
+from mixmatrix.tasks.data import DataInfo
+from mixmatrix.tasks.predictor import Predictor, require_known
+from mixmatrix.tasks.reading.images import SUFFIXES, open_image
+
+
+class Detector(Predictor):
+    suffixes, adjustable = SUFFIXES, ("image_size", "longest_side")
+    free_axes, outputs = {"images": {0: "batch", 2: "height", 3: "width"}}, ("logits", "boxes")
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits [B, Q, classes + 1], the last for no object, and corners [B, Q, 4] as fractions of the image."""
+        if self.settings.model.mmdet:
+            raise Unsupported("MMDetection's DETR runs on that library's own structures, and not on tensors alone")
+        logits, boxes = self.task.model(images, None)
+        return logits[-1], corners(boxes[-1])
+
+    def preprocess(self, given: Any) -> tuple[Tensor]:
+        return (self._batch(open_image(given)).images,)
+
+    @torch.no_grad()
+    def predict(self, given: Any, *, threshold: float = 0.5) -> dict[str, Any]:
+        """A box is left, top, right and bottom, in pixels of the image as a viewer shows it."""
+        image, names = open_image(given), self.task.class_names
+        scores, labels, boxes = (values[0].cpu().numpy() for values in self.task.model.detect(self._batch(image)))
+        boxes = (boxes.clip(0, 1) * (image.size * 2)).round(2)
+        found = [row for row in np.argsort(-scores) if scores[row] >= threshold and names[labels[row]] is not None]
+        return {
+            "objects": [{"label": names[labels[n]], "score": float(scores[n]), "box": boxes[n].tolist()} for n in found]
+        }
+
+    def example(self, batch: int, share: float) -> tuple[Tensor]:
+        side = self.settings.model.image_size
+        return (torch.randn(batch, 3, round(share * side), round(share**0.5 * side * 4 / 3)),)
+
+    @classmethod
+    def adapted(cls, info: DataInfo, facts: Mapping[str, Any]) -> DataInfo:
+        found, known = (
+            list(zip(own["category_ids"], own["category_names"], strict=True)) for own in (info.facts, facts)
+        )
+        require_known(info, found, known)
+        return replace(info, facts=facts)
+
+    def _batch(self, image: Image.Image) -> Batch:
+        return self.batch_of((image, Truth(0, 0, *image.size, np.empty((0, 7)))))

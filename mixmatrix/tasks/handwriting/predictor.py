@@ -1,0 +1,41 @@
+"""The transcript of a line."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mixmatrix.tasks.data import DataInfo
+from mixmatrix.tasks.handwriting.settings import FRAME
+from mixmatrix.tasks.predictor import Predictor
+from mixmatrix.tasks.reading.images import SUFFIXES, open_image
+
+
+class Reader(Predictor):
+    suffixes, adjustable = SUFFIXES, ("width",)
+    free_axes = {"images": {0: "batch", 2: "width"}}
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Unpadded lines [B, H, FRAME * N] -> logits [B, N, 1 + characters], the first for CTC's blank."""
+        return self.task.model(images, None)
+
+    def preprocess(self, given: Any) -> tuple[Tensor]:
+        return (self.batch_of(([open_image(given, "L")], "")).images,)
+
+    @torch.no_grad()
+    def predict(self, given: Any) -> dict[str, Any]:
+        logits = self(*self.preprocess(given))
+        return {"text": self.task.alphabet.decode(logits, torch.tensor(logits.shape[1:2]))[0]}
+
+    def example(self, batch: int, share: float) -> tuple[Tensor]:
+        model = self.settings.model
+        frames = model.full_width(self.settings.data.lines) // FRAME
+        return (torch.rand(batch, model.height, FRAME * max(round(share * frames), 1)),)
+
+    @classmethod
+    def adapted(cls, info: DataInfo, facts: Mapping[str, Any]) -> DataInfo:
+        unknown = "".join(sorted(set(info.facts["alphabet"]) - set(facts["alphabet"])))
+        notes = [f"characters that the model cannot write, which count as errors: {unknown}"] if unknown else []
+        return replace(info, facts=facts, notes=[*info.notes, *notes])

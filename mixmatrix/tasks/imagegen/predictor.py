@@ -1,0 +1,10 @@
+"""An image of a class."""
+
+from typing import Any
+
+from mixmatrix.tasks.denoising.predictor import Generator, as_images
+
+
+class ImageGenerator(Generator):
+    def predict(self, given: str, *, seed: int = 0) -> dict[str, Any]:
+        return {"image": as_images(self.task.generate([self.condition(given)], [seed]))[0]}

@@ -1,0 +1,55 @@
+"""The class of an image."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mixmatrix.tasks.data import DataInfo
+from mixmatrix.tasks.imagenet.model import resized_positions
+from mixmatrix.tasks.predictor import Predictor, require_known
+from mixmatrix.tasks.reading.images import SUFFIXES, open_image
+from mixmatrix.tasks.reading.labelled import LabelledImages
+from mixmatrix.tasks.reading.sources import same_name
+
+MOST_LISTED = 5
+
+
+class Classifier(Predictor):
+    suffixes, adjustable = SUFFIXES, ("image_size",)
+    free_axes = {"images": {0: "batch"}}
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.task.model(images)
+
+    def preprocess(self, given: Any) -> tuple[Tensor]:
+        return (self.batch_of((open_image(given), 0))[0],)
+
+    @torch.no_grad()
+    def predict(self, given: Any) -> dict[str, Any]:
+        classes = self.facts["classes"]
+        chances, places = self(*self.preprocess(given))[0].softmax(0).topk(min(MOST_LISTED, len(classes)))
+        likeliest = {classes[place]: chance for place, chance in zip(places.tolist(), chances.tolist(), strict=True)}
+        return {"label": classes[places[0]], "probabilities": likeliest}
+
+    def example(self, batch: int, share: float) -> tuple[Tensor]:
+        return (torch.randn(batch, 3, *self.settings.model.shape),)
+
+    @classmethod
+    def adapted(cls, info: DataInfo, facts: Mapping[str, Any]) -> DataInfo:
+        """Classes are matched by name, and the data may have only some of them."""
+        known = facts["classes"]
+        names = [same_name(name, known) for name in info.facts["classes"]]
+        require_known(info, names, known)
+        places = np.arange(len(known)) if names == known else np.array([known.index(name) for name in names])
+        parts = cast(Mapping[str, LabelledImages], info.splits)
+        splits = {split: replace(part, labels=places[part.labels]) for split, part in parts.items()}
+        return replace(info, splits=splits, facts=facts)
+
+    @classmethod
+    def resized(cls, weights: dict[str, Any], trained: Any, settings: Any) -> dict[str, Any]:
+        positions = resized_positions(weights["model.positions"], trained.model.grid, settings.model.grid)
+        return weights | {"model.positions": positions}

@@ -1,0 +1,66 @@
+"""The objects around a LiDAR."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mixmatrix.errors import Unsupported, UsageError
+from mixmatrix.tasks.nuscenes.batch import Batch, Detections
+from mixmatrix.tasks.nuscenes.classes import CLASSES
+from mixmatrix.tasks.nuscenes.keyframes import Cloud, Keyframes, is_finite, read_points
+from mixmatrix.tasks.nuscenes.tables import Index
+from mixmatrix.tasks.predictor import Predictor, existing
+
+
+class LidarDetector(Predictor):
+    suffixes, adjustable = (".bin",), ("set_size",)
+
+    def forward(self, points: Tensor) -> Detections:
+        """Of one cloud [N, 5]: x, y, z, intensity, and seconds before the key frame."""
+        owners, nothing = points.new_zeros(len(points), dtype=torch.long), points.new_empty(1, 0)
+        return self.task.detect(Batch(points, owners, nothing, nothing, []))
+
+    def preprocess(self, given: str | os.PathLike[str] | np.ndarray) -> tuple[Tensor]:
+        """A .pcd.bin file, or points as `forward` takes them."""
+        points = given if isinstance(given, np.ndarray) else self._read(existing(given))
+        if points.shape[1:] != (5,):
+            raise UsageError(f"points are [N, 5], with x, y, z, intensity and age, not {list(points.shape)}")
+        cloud = Cloud(points[np.isfinite(points).all(1)].astype(np.float32), np.empty((0, 9)), np.empty(0, int))
+        return (self.batch_of(cloud).points,)
+
+    @torch.no_grad()
+    def predict(self, given: str | os.PathLike[str] | np.ndarray, *, threshold: float = 0.3) -> dict[str, Any]:
+        """In the LiDAR's frame, in metres, radians and seconds. A size is length, width and height."""
+        [points] = self.preprocess(given)
+        boxes, scores, labels = (values[0].tolist() for values in self(points))
+        objects = [
+            {
+                "label": CLASSES[label],
+                "score": score,
+                "centre": box[:3],
+                "size": box[3:6],
+                "yaw": box[6],
+                "velocity": box[7:],
+            }
+            for score, label, box in sorted(zip(scores, labels, boxes, strict=True), reverse=True)
+            if score > 0 and score >= threshold
+        ]
+        return {"sweeps": len(points[:, 4].unique()), "objects": objects}
+
+    def example(self, batch: int, share: float) -> tuple[Tensor, ...]:
+        raise Unsupported("DSVT's pillars, sets and suppression loop over what the points hold, which a graph cannot")
+
+    def _read(self, path: Path) -> np.ndarray:
+        """A key frame that lies in its data set gets the sweeps before it, as in training."""
+        place = Path(os.path.abspath(path))
+        root, name = place.parent.parent.parent, "/".join(place.parts[-3:]).encode()
+        for table in sorted(root.glob("v1.0-*/sample.json")):
+            index = Index.of(table.parent)
+            if (rows := np.flatnonzero(index.sweeps["file"][index.samples["sweep"]] == name)).size:
+                return Keyframes(root, index, rows, self.settings.data.sweeps)[0].points
+        points = read_points(path)
+        return np.pad(points[is_finite(points), :4], [(0, 0), (0, 1)])

@@ -1,0 +1,64 @@
+"""The class of each point of a cloud."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mixmatrix.errors import Unsupported, UsageError
+from mixmatrix.tasks.data import DataInfo
+from mixmatrix.tasks.points.clouds import VOID, Cloud
+from mixmatrix.tasks.points.scannet import Room
+from mixmatrix.tasks.points.semantickitti import read_scan
+from mixmatrix.tasks.points.splits import check_span
+from mixmatrix.tasks.predictor import Predictor, class_counts, existing, require_same
+
+
+class Segmenter(Predictor):
+    suffixes, adjustable = (".bin",), ("voxel", "patch", "whole_scene")
+
+    def forward(self, cells: Tensor, features: Tensor, voxel_of: Tensor) -> Tensor:
+        """The voxels of one cloud, and the voxel of each of its finite points -> logits [points, classes]."""
+        return self.task.model(cells.new_zeros(len(cells)), cells, features)[voxel_of]
+
+    def preprocess(self, given: str | os.PathLike[str]) -> tuple[Tensor, ...]:
+        """A scan's .bin file, or a room's folder. It needs no labels."""
+        return self._voxels(self._read(existing(given)))
+
+    @torch.no_grad()
+    def predict(self, given: str | os.PathLike[str]) -> dict[str, Any]:
+        """A label is a place in `classes`, and -1 for a point that is not finite."""
+        cloud, classes = self._read(existing(given)), self.facts["classes"]
+        labels = np.full(len(cloud.xyz), VOID)
+        labels[cloud.is_finite] = places = self(*self._voxels(cloud)).argmax(1).cpu().numpy()
+        return {"points": class_counts(places, classes), "classes": classes, "labels": labels}
+
+    def example(self, batch: int, share: float) -> tuple[Tensor, ...]:
+        raise Unsupported("PTv3's neighbours, patches and pooling loop over what the points hold, which a graph cannot")
+
+    def inputs_in(self, typed: str) -> Sequence[Path]:
+        return sorted(file.parent for file in existing(typed).rglob("coord.npy")) or super().inputs_in(typed)
+
+    @classmethod
+    def adapted(cls, info: DataInfo, facts: Mapping[str, Any]) -> DataInfo:
+        require_same(info, facts, "classes", "features")
+        return replace(info, facts=facts)
+
+    def _read(self, path: Path) -> Cloud:
+        cloud = Room(path).read(labelled=False) if path.is_dir() else read_scan(path)
+        if cloud.features.shape[1] != self.facts["features"]:
+            kinds = ("a room", "LiDAR scans") if path.is_dir() else ("a LiDAR scan", "rooms")
+            raise UsageError(f"{path} is {kinds[0]}, and the model was trained on {kinds[1]}")
+        if not cloud.is_finite.any():
+            raise UsageError(f"{path} has no finite point")
+        check_span(path, float(np.ptp(cloud.finite().xyz.astype(float), axis=0).max()), self.settings)
+        return cloud
+
+    def _voxels(self, cloud: Cloud) -> tuple[Tensor, ...]:
+        batch = self.batch_of(cloud.finite())
+        return batch.cells, batch.features, batch.voxel_of

@@ -1,0 +1,53 @@
+"""The continuation of a text."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mixmatrix.tasks.predictor import Predictor, first_rows
+from mixmatrix.tasks.reading.sources import read_text
+from mixmatrix.tasks.text.model import TEMPERATURE
+from mixmatrix.tasks.text.tokenizer import load_tokenizer
+
+
+class Writer(Predictor):
+    adjustable = ("context",)
+    free_axes = {"tokens": {0: "batch", 1: "tokens"}}
+
+    def __init__(self, task: Any) -> None:
+        super().__init__(task)
+        self.tokenizer = load_tokenizer(self.settings.data.tokenizer)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.task.model(tokens)
+
+    def preprocess(self, given: str | Path) -> tuple[Tensor]:
+        """A text, or the `Path` of one, as the start of a document. A long one keeps its end."""
+        text = read_text(given, self.settings.data.encoding) if isinstance(given, Path) else given
+        tokens = [self.tokenizer.end_of_text, *self.tokenizer.encode([text])[0].tolist()]
+        return (torch.tensor([tokens[-self.settings.model.context :]], device=self.task.device),)
+
+    def predict(
+        self, given: str | Path, *, length: int = 200, temperature: float = TEMPERATURE, seed: int = 0
+    ) -> dict[str, Any]:
+        """At most `length` tokens, up to the end of the document. A temperature of 0 takes the likeliest each time."""
+        prompt, stream = self.preprocess(given)[0][0].tolist(), torch.Generator(self.task.device).manual_seed(seed)
+        written = self.task.model.generate(prompt, length, temperature, stream, stop=self.tokenizer.end_of_text)
+        return {"text": self.tokenizer.decode(written)}
+
+    def example(self, batch: int, share: float) -> tuple[Tensor]:
+        return (torch.randint(self.facts["vocabulary"], (batch, max(round(share * self.settings.model.context), 1))),)
+
+    def inputs_in(self, typed: str) -> Sequence[str | Path]:
+        return [Path(typed) if os.path.isfile(typed) else typed]
+
+    @classmethod
+    def resized(cls, weights: dict[str, Any], trained: Any, settings: Any) -> dict[str, Any]:
+        if not settings.model.position_table:
+            return weights
+        positions = first_rows(weights["model.positions"], settings.model.context, "model.context")
+        return weights | {"model.positions": positions}

@@ -1,0 +1,144 @@
+"""From a run or a file to its model."""
+
+import copy
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mixmatrix.errors import UsageError
+from mixmatrix.matrix.checkpoint import load_checkpoint, restore
+from mixmatrix.matrix.progress import say
+from mixmatrix.matrix.records import Record, find_record
+from mixmatrix.matrix.setups import describe_data, setting_keys, task_class, unknown_setting
+from mixmatrix.matrix.store import Store
+from mixmatrix.matrix.stored_plugins import PREFIX, fetch_plugins, is_built_in
+from mixmatrix.matrix.validation import flattened, validated
+from mixmatrix.registry.catalog import MIXERS, TASKS
+from mixmatrix.registry.loading import load_plugins
+from mixmatrix.registry.source import take_snapshot
+from mixmatrix.tasks.data import DataInfo
+from mixmatrix.tasks.predictor import Predictor
+
+PathLike = str | os.PathLike[str]
+
+FILES = (".pt", ".safetensors")
+_ANYWHERE = {"device": "auto", "devices": 1, "nodes": 1, "threads": None, "compile": False}  # not where it trained
+_ADJUSTABLE = {"train.device", "train.threads", "train.precision", "train.batch_size", "train.micro_batch"}
+_OF_TRAINING = ("model.", "train.", "augment.", "recipe.", "data.fold")  # another fold's test split was trained on
+
+
+def load(
+    run: PathLike,
+    *,
+    store: PathLike | None = None,
+    name: str | None = None,
+    plugins: Sequence[PathLike] = (),
+    set: Mapping[str, Any] | None = None,
+) -> Predictor:
+    """The trained model with its preprocessing, on the CPU and in evaluation mode.
+
+    `run` is a run's id, its name in the matrix `name`, as in "text/pom/0", or a checkpoint or an exported safetensors
+    file. `set` changes a length, a resolution or the sampler. No stored code is run unless `plugins` has "run:RUN".
+    """
+    with opened(run, store, name, plugins) as saved:
+        return saved.model(saved.settings(set or {}))
+
+
+@dataclass
+class Saved:
+    """A checkpoint whose plugins are loaded."""
+
+    title: str
+    checkpoint: dict[str, Any]
+    store: Store
+    record: Record | None  # of a run
+    scratch: Path
+    sources: list[Path] = field(default_factory=list)  # a folder for each plugin, with a copy of its files
+    warnings: list[str] = field(default_factory=list)
+
+    def settings(self, overrides: Mapping[str, Any]) -> Any:
+        task = self.checkpoint["task"]
+        cls, values = task_class(task), copy.deepcopy(self.checkpoint["settings"])
+        free = _ADJUSTABLE | {f"model.{name}" for name in cls.Predictor.adjustable}
+        values["train"] |= _ANYWHERE
+        for given, value in flattened(overrides).items():
+            if (key := given.removeprefix(f"{task}.")) not in setting_keys(cls):
+                raise UsageError(unknown_setting(key, setting_keys(cls)))
+            if key.startswith(_OF_TRAINING) and key not in free:
+                raise UsageError(f"{key} is fixed by training; these can change: data.*, {', '.join(sorted(free))}")
+            *sections, last = key.split(".")
+            place = values
+            for section in sections:
+                place = place.setdefault(section, {})
+            place[last] = value
+        return validated(cls.Settings, values, task)
+
+    def data(self, overrides: Mapping[str, Any], path: str | None) -> tuple[Any, DataInfo]:
+        """The settings, and the run's own data or that at `path`, as the model must see it."""
+        task = self.checkpoint["task"]
+        settings = self.settings({**overrides, **({"data.path": path.removeprefix(f"{task}=")} if path else {})})
+        try:
+            info = describe_data(task, settings)
+        except UsageError as error:
+            if path or settings.data.path is None:
+                raise
+            raise UsageError(f"{error}. If the run's data has moved, give it with --data") from error
+        return settings, task_class(task).Predictor.adapted(info, self.checkpoint["facts"])
+
+    def adjusted(self, settings: Any, facts: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """The checkpoint for other settings, and for the facts of other data."""
+        cls, trained = task_class(self.checkpoint["task"]).Predictor, self.settings({})
+        return self.checkpoint | {
+            "settings": settings.model_dump(mode="json"),
+            "facts": cls.resized_facts(self.checkpoint["facts"], trained, settings) if facts is None else facts,
+            "weights": cls.resized(self.checkpoint["weights"], trained, settings),
+        }
+
+    def model(self, settings: Any, facts: Mapping[str, Any] | None = None) -> Predictor:
+        with torch.random.fork_rng(devices=[]):  # the caller's random numbers are not spent on weights that go
+            task = restore(self.adjusted(settings, facts), {})
+        return task.Predictor(task).eval()
+
+
+@contextmanager
+def opened(run: PathLike, store: PathLike | None, name: str | None, plugins: Sequence[PathLike]) -> Iterator[Saved]:
+    with tempfile.TemporaryDirectory(prefix="mixmatrix-") as folder:
+        given, place, scratch, record = os.fspath(run), Store(store), Path(folder), None
+        if given.lower().endswith(FILES):
+            if not (file := Path(given).expanduser()).is_file():
+                raise UsageError(f"{file} does not exist")
+        else:
+            record = find_record(place, given, name)
+            if record.status != "finished" or record.is_trial:
+                why = "it is a tuning trial" if record.is_trial else f"its status is {record.status}"
+                raise UsageError(f"{record.name} has no trained model: {why}")
+            file = place.artifact(record.run_id, "checkpoint.pt", scratch)
+        listed = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
+        for problem in load_plugins(fetch_plugins(list(map(os.fspath, listed)), place, name, scratch)[0]).problems:
+            say(f"warning: {problem}")
+        saved = Saved(record.name if record else file.name, load_checkpoint(file), place, record, scratch)
+        _compare_code(saved)
+        yield saved
+
+
+def _compare_code(saved: Saved) -> None:
+    checkpoint = saved.checkpoint
+    used = {(TASKS, checkpoint["task"]): checkpoint["task_version"]}
+    used |= {(MIXERS, mixer["name"]): mixer["version"] for mixer in checkpoint["mixers"].values()}
+    stored = f"--plugin {PREFIX}{saved.record.run_id} runs the source that the run stored" if saved.record else ""
+    for (catalog, name), version in used.items():
+        if name not in catalog.names() or (catalog.get(name).built_in and not is_built_in(version)):
+            missing = f"{saved.title} needs the {catalog.kind} plugin {name!r}; load it with --plugin FILE"
+            raise UsageError(f"{missing}, or {stored}" if stored else missing)
+        snapshot = take_snapshot(catalog.kind, catalog.get(name), saved.scratch)
+        saved.sources += [snapshot.folder] if snapshot.folder else []
+        if snapshot.version != version and not version.startswith("unversioned"):
+            changed = f"the {catalog.kind} {name!r} has changed since it was trained, and may give other results"
+            saved.warnings.append(changed)
+            say(f"warning: {changed}" + (f"; {stored}" if stored and not is_built_in(version) else ""))

@@ -1,0 +1,65 @@
+"""Score a trained model again, at another length or resolution or on other data, and record that in its run."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from mixmatrix.errors import Unsupported, UsageError
+from mixmatrix.matrix.cells import short_hash
+from mixmatrix.matrix.devices import device_of, running
+from mixmatrix.matrix.recording import log_metrics
+from mixmatrix.matrix.records import TAG, TRIAL
+from mixmatrix.matrix.scoring import score
+from mixmatrix.matrix.setups import is_decisive, task_class
+from mixmatrix.matrix.validation import flattened
+from mixmatrix.tasks.cores import usable_cores
+from mixmatrix.tasks.reading.cache import with_progress
+from mixmatrix.trained.loading import Saved
+
+
+class Rescored(NamedTuple):
+    run: str
+    dataset: str
+    split: str
+    fingerprint: str
+    changes: dict[str, Any]  # to the settings of training
+    metric: str
+    scores: dict[str, float]
+    notes: list[str]
+
+    @property
+    def key(self) -> str:
+        return short_hash([self.fingerprint, self.split, self.changes])[:8]
+
+
+def rescore(saved: Saved, overrides: Mapping[str, Any], data: str | None) -> Rescored:
+    cls, (settings, info) = task_class(saved.checkpoint["task"]), saved.data(overrides, data)
+    device = torch.device(device_of(settings.train))
+    task = saved.model(settings, info.facts).to(device).task
+    with running(settings.train, settings.train.threads or usable_cores()), torch.no_grad():
+        try:
+            scores = score(task, with_progress(task.Data(settings, info, 0).scored_dataloader(), "scoring"))
+        except Unsupported as error:
+            raise UsageError(f"{saved.title} cannot run on these settings: {error}") from error
+        scores |= {
+            f"extra/{key}": value for key, value in (task.extra_scores(info.extras) if info.extras else {}).items()
+        }
+
+    before, after = (flattened(each.model_dump(mode="json")) for each in (saved.settings({}), settings))
+    changes = {key: value for key, value in after.items() if value != before.get(key) and is_decisive(key)}
+    notes = [*saved.warnings, *([f"{info.name} is {TRIAL}"] if info.sample else []), *info.notes]
+    if saved.record and info.fingerprint != saved.record.tags["data_fingerprint"]:
+        notes.insert(0, "this is not the data that the run was scored on; nothing checks that it was not trained on")
+    metric = cls.metric_for(settings)
+    return Rescored(saved.title, info.name, info.scored_split, info.fingerprint, changes, metric, scores, notes)
+
+
+def record(saved: Saved, found: Rescored) -> None:
+    """Beside the run's own score, which no report replaces with it."""
+    assert saved.record is not None
+    client, run_id = saved.store.client, saved.record.run_id
+    log_metrics(client, run_id, {f"eval/{found.key}/{name}": value for name, value in found.scores.items()})
+    about = {name: getattr(found, name) for name in ("dataset", "split", "fingerprint", "changes")}
+    client.set_tag(run_id, f"{TAG}eval.{found.key}", json.dumps(about | {"warnings": saved.warnings}))
