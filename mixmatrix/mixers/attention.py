@@ -59,9 +59,11 @@ class Attention(Projected):
         """Start from a trained layer, given as the state dict of a `torch.nn.MultiheadAttention`."""
         for index, projection in enumerate((self.query, self.key, self.value)):
             projection.load_state_dict(
-                {part: weights[f"in_proj_{part}"].chunk(3)[index] for part in ("weight", "bias")}
+                {part: weights[f"in_proj_{part}"].chunk(3)[index] for part in projection.state_dict()}
             )
-        self.out.load_state_dict({part: weights[f"out_proj.{part}"] for part in ("weight", "bias")})
+        if "out_proj.bias" not in weights:
+            self.out.register_parameter("bias", None)
+        self.out.load_state_dict({part: weights[f"out_proj.{part}"] for part in self.out.state_dict()})
 
     def project(self, x: Tensor, layout: Layout, seen: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Queries [B, H, N, d], and keys and values [B, H, M, d], after the `seen` [B] tokens of earlier steps."""

@@ -4,7 +4,7 @@ A task builds and initialises its model with the slots empty, and they are fille
 the mixers cannot depend on the mixer, and the task's initialisation cannot overwrite the mixer's own.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -40,8 +40,7 @@ class Slot(nn.Module):
 
     def inherit(self, attention: Mapping[str, Tensor]) -> bool:
         """Hand a `MultiheadAttention`'s state dict to a mixer that defines `inherit_attention`, if this one does."""
-        heirs = (getattr(module, "inherit_attention", None) for module in self.mixer.modules())
-        if heir := next(filter(callable, heirs), None):
+        if heir := heir_of(self.mixer):
             heir(attention)
         return heir is not None
 
@@ -50,6 +49,11 @@ class Slot(nn.Module):
 
     def step(self, x: Tensor, state: State = None, layout: Layout | None = None) -> tuple[Tensor, State]:
         return self.mixer.step(x, state, Layout() if layout is None else layout)
+
+
+def heir_of(mixer: Mixer) -> Callable[[Mapping[str, Tensor]], object] | None:
+    """The `inherit_attention` of a mixer, or of a part of it."""
+    return next(filter(callable, (getattr(module, "inherit_attention", None) for module in mixer.modules())), None)
 
 
 def slots_of(model: nn.Module) -> dict[str, Slot]:
