@@ -9,6 +9,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mixmatrix.adapters.swapping import swap
     from mixmatrix.api import run
     from mixmatrix.errors import CheckFailed, Unsupported, UsageError
     from mixmatrix.mixers.base import Capabilities, Mixer
@@ -44,9 +45,11 @@ __all__ = [
     "register_mixer",
     "register_task",
     "run",
+    "swap",
 ]
 
 _EXPORTS = {
+    "adapters.swapping": ["swap"],
     "api": ["run"],
     "errors": ["CheckFailed", "Unsupported", "UsageError"],
     "mixers.base": ["Capabilities", "Mixer"],
