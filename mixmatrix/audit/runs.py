@@ -32,8 +32,8 @@ def audit_run(saved: Saved, prompts: int, tokens: int, data: str | None) -> Audi
     checkpoint = saved.checkpoint
     mixers = dict.fromkeys(each["name"] for each in checkpoint["mixers"].values())
     if checkpoint["task"] != "text" or "plga" not in mixers:
-        found = f"{'+'.join(mixers)} on {checkpoint['task']}"
-        raise UsageError(f"the audit is of plga on the task text, and {saved.title} is {found}")
+        pair = f"{'+'.join(mixers)} on {checkpoint['task']}"
+        raise UsageError(f"the audit is of plga on the task text, and {saved.title} is {pair}")
     task = restore(checkpoint, {"plga": {"cache": "g"}})
     assert isinstance(task, LanguageModelling)
     if (context := task.settings.model.context) < 4:

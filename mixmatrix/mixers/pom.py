@@ -100,7 +100,7 @@ class PoM(Mixer):
     def features(self, x: Tensor, layout: Layout, seen: Tensor | None = None) -> Tensor:
         """f [B, M, F], in float32 or wider."""
         context, keep = sources(x, layout)
-        u = wide(F.leaky_relu(self.feature(context), 0.01).clamp(-0.1, 6))
+        u = wide(F.leaky_relu(self.feature(context), 0.01).clamp(-0.1, 6.0))  # ONNX needs bounds of one type
         *lower, highest = self.alpha.T.contiguous()
         f = highest * u
         for alpha in reversed(lower):  # Horner's rule

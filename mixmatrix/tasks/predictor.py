@@ -43,7 +43,7 @@ class Predictor(nn.Module):
         raise self._lacks("predict")
 
     def example(self, batch: int, share: float) -> tuple[Tensor, ...]:
-        """Random arguments of `forward` for ONNX, whose other free axes have this share of their usual lengths."""
+        """Random arguments of `forward` for ONNX, whose other free axes have this share, from 0, of their lengths."""
         raise self._lacks("example")
 
     def inputs_in(self, typed: str) -> Sequence[Any]:

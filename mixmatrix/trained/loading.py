@@ -119,8 +119,8 @@ def opened(run: PathLike, store: PathLike | None, name: str | None, plugins: Seq
                 why = "it is a tuning trial" if record.is_trial else f"its status is {record.status}"
                 raise UsageError(f"{record.name} has no trained model: {why}")
             file = place.artifact(record.run_id, "checkpoint.pt", scratch)
-        listed = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
-        for problem in load_plugins(fetch_plugins(list(map(os.fspath, listed)), place, name, scratch)[0]).problems:
+        listed = [os.fspath(each) for each in ([plugins] if isinstance(plugins, str | os.PathLike) else plugins)]
+        for problem in load_plugins(fetch_plugins(listed, place, name, scratch)[0]).problems:
             say(f"warning: {problem}")
         saved = Saved(record.name if record else file.name, load_checkpoint(file), place, record, scratch)
         _compare_code(saved)

@@ -20,7 +20,7 @@ from mixmatrix.tasks.predictor import Predictor
 Axes = Mapping[str, Mapping[int, str]]
 
 TOLERANCE = 1e-3  # of the largest output
-BATCHES, SHARES = (2, 1, 3), (1, 0.57, 0.23)  # on which a file is verified; it is traced on the first
+BATCHES, SHARES = (2, 1, 3, 1), (1, 0.57, 0.23, 0)  # on which a file is verified; it is traced on the first
 
 
 class Exported(NamedTuple):
@@ -48,8 +48,8 @@ def write_onnx(model: Predictor, path: Path, about: Mapping[str, Any]) -> Export
         for axes in (axes for place, axes in enumerate(attempts) if axes not in attempts[:place]):
             try:
                 _trace(model, axes, path, about)
-                shapes, error = _verify(model, axes, path)
-                return Exported(shapes, error, [f"some axes are fixed, since with them free {cause}"] * bool(cause))
+                shapes, gap = _verify(model, axes, path)
+                return Exported(shapes, gap, [f"some axes are fixed, since with them free {cause}"] * bool(cause))
             except Unsupported as fault:
                 cause = str(fault)
     raise Unsupported(cause)

@@ -43,7 +43,8 @@ class Detector(Predictor):
 
     def example(self, batch: int, share: float) -> tuple[Tensor]:
         side = self.settings.model.image_size
-        return (torch.randn(batch, 3, round(share * side), round(share**0.5 * side * 4 / 3)),)
+        height, width = (max(round(length), 16) for length in (share * side, share**0.5 * side * 4 / 3))
+        return (torch.randn(batch, 3, height, width),)
 
     @classmethod
     def adapted(cls, info: DataInfo, facts: Mapping[str, Any]) -> DataInfo:
