@@ -1,6 +1,7 @@
 """The errors that a user can act on, and the wording they share."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -28,3 +29,7 @@ def one_line(error: BaseException) -> str:
     """An exception's type and the first line of its message."""
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+
+
+def without_credentials(text: str) -> str:
+    return re.sub(r"(?i)((?:password|pwd|token|secret)=)[^&;\s]+", r"\1***", re.sub(r"(?<=://)\S*@", "", text))

@@ -1,6 +1,7 @@
 """Tasks, their data and their models, built without a matrix."""
 
-from mixmatrix.matrix.setups import describe_data, resolve_settings, task_class
+from mixmatrix.matrix.settings import resolve_settings, task_class
+from mixmatrix.matrix.setups import describe_data
 from mixmatrix.registry.catalog import MIXERS
 from mixmatrix.registry.seeding import reseed
 from mixmatrix.registry.slots import fill_slots

@@ -1,18 +1,17 @@
 """Try a mixer on an image's tokens, for what its capabilities do not say."""
 
 import math
-import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 
 from mixmatrix.adapters.places import Place
 from mixmatrix.registry.catalog import Plugin
 from mixmatrix.registry.checks import leaks
 from mixmatrix.registry.checks.subject import SHORT, Case, Subject, differs
+from mixmatrix.registry.seeding import own_randomness
 
 
 def writes_to_prefix(plugin: Plugin, options: Mapping[str, Any], place: Place) -> bool:
@@ -37,10 +36,5 @@ def _subject(plugin: Plugin, options: Mapping[str, Any], place: Place) -> Iterat
     if grid:
         case = Case(prefix + math.prod(grid), tuple(grid), prefix)
     dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]), torch.device("cpu") as cpu:
-            yield Subject(plugin, options, site, (case,), frozenset(), cpu, dtype)
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    with own_randomness(gpus=[]), torch.device("cpu") as cpu:
+        yield Subject(plugin, options, site, (case,), frozenset(), cpu, dtype)

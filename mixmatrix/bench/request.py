@@ -12,7 +12,7 @@ from mixmatrix.bench.timing import Conditions
 from mixmatrix.bench.workloads import MODES, Layer, Model, Shape, squarest
 from mixmatrix.errors import UsageError, unknown
 from mixmatrix.matrix.contenders import resolve_contenders
-from mixmatrix.matrix.devices import device_of
+from mixmatrix.matrix.devices import device_of, train_of
 from mixmatrix.matrix.plan import plan, resolve_names
 from mixmatrix.matrix.processes import start_server
 from mixmatrix.matrix.spec import Entry, Matrix
@@ -57,7 +57,7 @@ def bench_task(matrix: Matrix, modes: Sequence[str], how: Mapping[str, Any], **l
     with tempfile.TemporaryDirectory(prefix="mixmatrix-") as scratch:
         cells = plan(_with_baseline(matrix).model_copy(update={"set": matrix.set | given}), Path(scratch), True)
         columns = {variant: list(own) for variant, own in itertools.groupby(cells, lambda cell: cell.setup.variant)}
-        trains = [TrainSettings.model_construct(**cell.settings["train"]) for cell in cells]
+        trains = [train_of(cell) for cell in cells]
         if len({(train.device, train.threads, train.precision, train.compile) for train in trains}) > 1:
             raise UsageError("a benchmark has one device, precision, compilation and number of threads; sweep none")
         device_of(trains[0])

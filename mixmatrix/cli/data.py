@@ -17,7 +17,8 @@ def data_command(matrix: Matrix) -> None:
     with tempfile.TemporaryDirectory(prefix="mixmatrix-") as scratch:
         _, overrides = resolve_contenders(entries, matrix.set, Path(scratch))
 
-    from mixmatrix.matrix.setups import describe_data, resolve_settings
+    from mixmatrix.matrix.settings import resolve_settings
+    from mixmatrix.matrix.setups import describe_data
 
     for task, settings in resolve_settings(tasks, matrix.preset, overrides, matrix.data):
         info = describe_data(task, settings)

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from mixmatrix.cli.output import console, table
 from mixmatrix.matrix.cells import Cell
+from mixmatrix.matrix.devices import train_of
 from mixmatrix.matrix.estimate import SCORING, STEP
 from mixmatrix.matrix.runner import Runner
 from mixmatrix.matrix.sweeps import worded
-from mixmatrix.matrix.work.folder import CellFolder, JournalReader
-from mixmatrix.tasks.settings import TrainSettings
+from mixmatrix.matrix.work.folder import CellFolder
+from mixmatrix.matrix.work.journal import JournalReader
 
 
 def list_cells(runner: Runner) -> int:
@@ -45,7 +46,7 @@ def _steps_done(runner: Runner, cell: Cell) -> int:
 
 def _seconds(runner: Runner, cell: Cell, done: int) -> float | None:
     measured = runner.fits[cell.pair].outcome.metrics
-    steps = TrainSettings.model_construct(**cell.settings["train"]).total_steps(cell.setup.samples["train"])
+    steps = train_of(cell).total_steps(cell.setup.samples["train"])
     return (steps - done) * measured[STEP] + measured[SCORING] if STEP in measured else None
 
 

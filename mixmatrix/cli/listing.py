@@ -67,7 +67,8 @@ def _list_mixers() -> list[str]:
 
 
 def _list_tasks(scratch: Path) -> list[Setup]:
-    from mixmatrix.matrix.setups import make_setup, resolve_settings, task_class
+    from mixmatrix.matrix.settings import resolve_settings, task_class
+    from mixmatrix.matrix.setups import make_setup
 
     rows, setups = table("task", "what it is", "score", "presets (settings: mixmatrix list TASK)"), []
     for name in TASKS.names():
@@ -132,7 +133,7 @@ def _fits(mixers: list[str], setups: list[Setup], scratch: Path) -> dict[tuple[s
 
 
 def _show_task(name: str) -> None:
-    from mixmatrix.matrix.setups import resolve_settings, setting_keys, task_class
+    from mixmatrix.matrix.settings import resolve_settings, setting_keys, task_class
 
     cls = task_class(name)
     presets = [flattened(resolve_settings([name], preset, {}, {})[0][1].model_dump()) for preset in cls.presets]

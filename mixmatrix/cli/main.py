@@ -26,8 +26,7 @@ from mixmatrix.cli.options import (
     count,
     option,
 )
-from mixmatrix.errors import UsageError
-from mixmatrix.matrix.patience import without_credentials
+from mixmatrix.errors import UsageError, without_credentials
 
 app = typer.Typer(
     help="Compare replacements for attention across domains, on equal terms.",

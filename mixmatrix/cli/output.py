@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from mixmatrix.matrix.patience import without_credentials
+from mixmatrix.errors import without_credentials
 from mixmatrix.matrix.store import Store
 
 

@@ -12,9 +12,8 @@ import urllib.request
 from typing import Any
 
 from mixmatrix.bench.recording import links
-from mixmatrix.errors import UsageError
+from mixmatrix.errors import UsageError, without_credentials
 from mixmatrix.matrix.liveness import close_dead_runs
-from mixmatrix.matrix.patience import without_credentials
 from mixmatrix.matrix.progress import say
 from mixmatrix.matrix.store import HOST, LAST_BENCH, USUAL_PORT, Store
 from mixmatrix.report.views import VIEWS, current_records, link, publish_views, report_page

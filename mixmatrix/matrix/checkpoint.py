@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from mixmatrix.errors import Unsupported, UsageError, one_line
 from mixmatrix.matrix.cells import Cell
-from mixmatrix.matrix.setups import task_class
+from mixmatrix.matrix.settings import task_class
 from mixmatrix.matrix.work.folder import save_whole
 from mixmatrix.mixers.base import Mixer
 from mixmatrix.mixers.site import Site

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from mixmatrix.errors import UsageError
 from mixmatrix.matrix.cells import Budget, Contender, Setup, Tuning, short_hash
 from mixmatrix.matrix.matching import WIDTH
-from mixmatrix.matrix.setups import FOLD, make_setup, resolve_settings, setting_keys, task_class
+from mixmatrix.matrix.settings import FOLD, resolve_settings, setting_keys, task_class
+from mixmatrix.matrix.setups import make_setup
 from mixmatrix.matrix.spec import Matrix
 from mixmatrix.matrix.sweeps import Sweep, combinations, worded
 from mixmatrix.matrix.tuning import LR, without_the_scored_split

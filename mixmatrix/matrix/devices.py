@@ -9,10 +9,16 @@ import torch
 from torch import nn
 
 from mixmatrix.errors import UsageError
+from mixmatrix.matrix.cells import Cell, Setup
 from mixmatrix.matrix.matmul import matmul_route, using_route
 from mixmatrix.tasks.settings import TrainSettings
 
 MOST_COMPILATIONS = 256  # of one function; all mixers share a few, and past the limit they would run uncompiled
+
+
+def train_of(cell: Cell | Setup) -> TrainSettings:
+    """The part that every task has, without loading the task."""
+    return TrainSettings.model_construct(**cell.settings["train"])
 
 
 def device_of(train: TrainSettings) -> str:

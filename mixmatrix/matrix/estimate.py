@@ -8,11 +8,10 @@ import torch
 
 from mixmatrix.matrix.building import build
 from mixmatrix.matrix.cells import Cell
-from mixmatrix.matrix.devices import autocast_type, clock, device_of, running
+from mixmatrix.matrix.devices import autocast_type, clock, device_of, running, train_of
 from mixmatrix.matrix.events import Emit, Outcome
 from mixmatrix.matrix.preflight import preflight
 from mixmatrix.tasks.batches import Draw, Transformed
-from mixmatrix.tasks.settings import TrainSettings
 
 STEP, SCORING = "estimate/step", "estimate/scoring"  # seconds: of a step, and of all validations and the test
 LONGEST_PASS, ENOUGH = 2, 0.3  # seconds
@@ -32,7 +31,7 @@ def preflight_and_estimate(cell: Cell, live: bool, cores: int, emit: Emit) -> Ou
 
 def _estimate(cell: Cell, live: bool, cores: int) -> dict[str, float]:
     """Uncompiled, and without the loaders' work if they have processes of their own."""
-    train = TrainSettings.model_construct(**cell.settings["train"])
+    train = train_of(cell)
     device, dtype, ranks = torch.device(device_of(train)), autocast_type(train), train.devices * train.nodes
     with running(train, train.threads or cores), torch.autocast(device.type, dtype, enabled=dtype is not None):
         task, info = build(cell, live)

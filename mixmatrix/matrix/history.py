@@ -66,7 +66,7 @@ def _setup_changes(record: Record, setup: Setup) -> list[str]:
 
 
 def _changed_settings(record: Record, setup: Setup) -> Iterator[str]:
-    from mixmatrix.matrix.setups import is_decisive
+    from mixmatrix.matrix.settings import is_decisive
 
     for key, value in flattened(setup.settings).items():
         if is_decisive(key) and key not in record.changes and (old := record.params.get(key, str(value))) != str(value):

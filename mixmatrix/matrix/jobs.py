@@ -22,7 +22,8 @@ from mixmatrix.matrix.records import TAG, Record, as_records
 from mixmatrix.matrix.reuse import copy_run
 from mixmatrix.matrix.store import Store
 from mixmatrix.matrix.tuning import Search
-from mixmatrix.matrix.work.folder import CellFolder, JournalReader
+from mixmatrix.matrix.work.folder import CellFolder
+from mixmatrix.matrix.work.journal import JournalReader
 from mixmatrix.matrix.work.local import INTERRUPTED, Executor, Here, Order
 from mixmatrix.matrix.work.queue import has_live_job
 

@@ -1,12 +1,11 @@
 """Wait out what passes: a full disk, a locked database, a server that is away."""
 
 import errno
-import re
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from mixmatrix.errors import UsageError, one_line
+from mixmatrix.errors import UsageError, one_line, without_credentials
 
 Result = TypeVar("Result")
 
@@ -35,10 +34,6 @@ def patiently(
 
 def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and (error.errno in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error))
-
-
-def without_credentials(text: str) -> str:
-    return re.sub(r"(?i)((?:password|pwd|token|secret)=)[^&;\s]+", r"\1***", re.sub(r"(?<=://)\S*@", "", text))
 
 
 def _may_pass(error: Exception) -> bool:

@@ -10,7 +10,7 @@ import torch
 from mixmatrix.errors import Unsupported
 from mixmatrix.matrix.building import build, pattern_of
 from mixmatrix.matrix.cells import Cell
-from mixmatrix.matrix.devices import autocast_type, device_of, using_threads
+from mixmatrix.matrix.devices import autocast_type, device_of, train_of, using_threads
 from mixmatrix.matrix.events import Emit, Outcome
 from mixmatrix.matrix.matching import TOLERANCE, match_budget
 from mixmatrix.matrix.survey import survey
@@ -22,14 +22,13 @@ from mixmatrix.registry.checks.verdicts import breach, explained
 from mixmatrix.registry.rules import rules_for
 from mixmatrix.registry.slots import Slot, bridges_in_use, slots_of
 from mixmatrix.tasks.base import Task
-from mixmatrix.tasks.settings import TrainSettings
 
 RELIED_ON = {"shapes", "repeatable", "gradients", "batch", "future", "blocks", "padding", "mask", "inputs", "streaming"}
 
 
 def preflight(cell: Cell, live: bool, cores: int, emit: Emit) -> Outcome:
     """`finished` here means fit to train, with the outcome's changes to the settings."""
-    train = TrainSettings.model_construct(**cell.settings["train"])
+    train = train_of(cell)
     device = torch.device(device_of(train))
     with using_threads(train.threads or cores):
         try:

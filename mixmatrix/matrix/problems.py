@@ -112,7 +112,7 @@ class _Search:
                     locate(DataSettings(path=place), "", Path)
 
     def _settings(self, matrix: Matrix, tasks: list[str], entries: list[Entry]) -> None:
-        from mixmatrix.matrix.setups import FOLD, check_setting, resolve_settings, task_class
+        from mixmatrix.matrix.settings import FOLD, check_setting, resolve_settings, task_class
         from mixmatrix.registry.options import check_option
 
         for task in tasks:

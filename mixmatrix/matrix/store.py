@@ -18,8 +18,8 @@ from typing import Any
 import platformdirs
 from filelock import FileLock
 
-from mixmatrix.errors import UsageError, one_line, unknown
-from mixmatrix.matrix.patience import LONGEST_WAIT, Result, patiently, without_credentials
+from mixmatrix.errors import UsageError, one_line, unknown, without_credentials
+from mixmatrix.matrix.patience import LONGEST_WAIT, Result, patiently
 from mixmatrix.matrix.progress import say
 
 DEFAULT_FOLDER = "mixmatrix-runs"

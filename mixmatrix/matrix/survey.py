@@ -10,10 +10,9 @@ import torch
 from torch import nn
 
 from mixmatrix.errors import one_line
-from mixmatrix.mixers.layout import PLAIN
 from mixmatrix.registry.checks.subject import Case
 from mixmatrix.registry.costs import blocks_of, counting, implementation, parameters
-from mixmatrix.registry.slots import Slot, slots_of
+from mixmatrix.registry.slots import Slot, called_with, slots_of
 from mixmatrix.tasks.base import Task
 from mixmatrix.tasks.batches import Transformed
 from mixmatrix.tasks.data import DataInfo
@@ -37,8 +36,7 @@ def survey(model: Task, info: DataInfo) -> Survey:
     cases: dict[Slot, Case] = {}
 
     def note(slot: Slot, args: Any, kwargs: Any) -> None:
-        given = dict(zip(("x", "layout"), args, strict=False)) | kwargs
-        case = Case.of(given["x"], given.get("layout") or PLAIN)
+        case = Case.of(*called_with(args, kwargs))
         cases[slot] = max(cases.get(slot, case), case, key=lambda each: each.length)
 
     try:

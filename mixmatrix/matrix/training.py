@@ -19,7 +19,7 @@ from mixmatrix.errors import one_line
 from mixmatrix.matrix.building import build
 from mixmatrix.matrix.checkpoint import save_checkpoint
 from mixmatrix.matrix.converting import Conversion
-from mixmatrix.matrix.devices import autocast_type, compile_each, device_of, running
+from mixmatrix.matrix.devices import autocast_type, compile_each, device_of, running, train_of
 from mixmatrix.matrix.distributed import Ranks
 from mixmatrix.matrix.events import Emit, Notice, Outcome
 from mixmatrix.matrix.monitor import Diverged, Monitor
@@ -33,7 +33,6 @@ from mixmatrix.registry.seeding import reseed
 from mixmatrix.tasks.base import NotFinite, Task
 from mixmatrix.tasks.batches import Share
 from mixmatrix.tasks.data import DataInfo, TaskData
-from mixmatrix.tasks.settings import TrainSettings
 
 _PRECISIONS: dict[Any, Any] = {None: "32-true", torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
 
@@ -41,7 +40,7 @@ _PRECISIONS: dict[Any, Any] = {None: "32-true", torch.bfloat16: "bf16-mixed", to
 def train(attempt: Attempt, rank: int, emit: Emit) -> Outcome | None:
     """The first rank leaves the artifacts in the cell's folder. The others give an outcome only if they diverge."""
     cell, resident = attempt.cell, _peak_resident_bytes()
-    how = TrainSettings.model_construct(**cell.settings["train"])
+    how = train_of(cell)
     ranks, cores = Ranks(how, rank), max(attempt.cores // how.devices, 1)
     device = ranks.meet(attempt.folder.path / f"meeting-{attempt.name}", device_of(how))
     with _quiet_lightning(), running(how, how.threads or cores) as hardware:

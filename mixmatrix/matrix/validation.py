@@ -33,6 +33,14 @@ def flattened(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     return dict(dotted(values, prefix))
 
 
+def assign(values: dict[str, Any], key: str, value: Any) -> None:
+    """At a dotted key of nested dicts."""
+    *sections, name = key.split(".")
+    for section in sections:
+        values = values.setdefault(section, {})
+    values[name] = value
+
+
 def dotted(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
         if value and isinstance(value, Mapping):

@@ -2,6 +2,8 @@
 
 import hashlib
 import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -21,3 +23,15 @@ def reseed(*address: int | str, device: torch.device | None = None) -> None:
         torch.default_generator.manual_seed(seed)  # a hundred times quicker than seeding every device
     else:
         torch.manual_seed(seed)
+
+
+@contextmanager
+def own_randomness(gpus: Sequence[int] | None = None) -> Iterator[None]:
+    """Afterwards the caller's streams go on as they were: the CPU's, and those of these GPUs or else of all."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(gpus):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

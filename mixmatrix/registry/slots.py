@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mixmatrix.errors import UsageError, unknown
 from mixmatrix.mixers.base import Mixer, State
-from mixmatrix.mixers.layout import Layout
+from mixmatrix.mixers.layout import PLAIN, Layout
 from mixmatrix.mixers.site import Site
 from mixmatrix.registry.bridges import Bridge
 from mixmatrix.registry.builtin import BASELINE
@@ -56,6 +56,12 @@ class Slot(nn.Module):
 def heir_of(mixer: Mixer) -> Callable[[Mapping[str, Tensor]], object] | None:
     """The `inherit_attention` of a mixer, or of a part of it."""
     return next(filter(callable, (getattr(module, "inherit_attention", None) for module in mixer.modules())), None)
+
+
+def called_with(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Tensor, Layout]:
+    """What a hook on a slot saw it given."""
+    given = {**dict(zip(("x", "layout"), args, strict=False)), **kwargs}
+    return given["x"], given.get("layout") or PLAIN
 
 
 def slots_of(model: nn.Module) -> dict[str, Slot]:

@@ -10,9 +10,10 @@ from typing import Any
 from mixmatrix.report.comparison import Comparison
 from mixmatrix.report.grid import Place
 from mixmatrix.report.inference import LEVEL, Estimate
+from mixmatrix.report.notes import notes
 from mixmatrix.report.published import published_for
 from mixmatrix.report.standings import Standing
-from mixmatrix.report.wording import Sheet, further_sheets, notes, scores_sheet
+from mixmatrix.report.wording import Sheet, further_sheets, scores_sheet
 
 
 def as_json(comparison: Comparison) -> str:

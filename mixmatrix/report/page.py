@@ -19,6 +19,7 @@ from mixmatrix.matrix.store import USUAL_SERVER, Store
 from mixmatrix.report import charts, wording
 from mixmatrix.report.comparison import Comparison
 from mixmatrix.report.grid import Place
+from mixmatrix.report.notes import notes
 
 MOST_PICTURES, PICTURE_SIDE = 48, 640  # in all, and in pixels
 
@@ -48,7 +49,14 @@ def as_html(comparison: Comparison, store_of: Mapping[str, Store]) -> str:
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     return environment.from_string(template).render(
-        comparison=comparison, wording=wording, colours=colours, details=details, sweeps=sweeps, link=link, shade=_shade
+        comparison=comparison,
+        wording=wording,
+        notes=notes,
+        colours=colours,
+        details=details,
+        sweeps=sweeps,
+        link=link,
+        shade=_shade,
     )
 
 

@@ -4,8 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from mixmatrix.errors import one_line
-from mixmatrix.matrix.patience import without_credentials
+from mixmatrix.errors import one_line, without_credentials
 from mixmatrix.matrix.progress import say
 from mixmatrix.matrix.recording import log_metrics, metric_name
 from mixmatrix.matrix.records import Record

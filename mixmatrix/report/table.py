@@ -5,7 +5,8 @@ from rich.console import Console
 from rich.table import Table
 
 from mixmatrix.report.comparison import Comparison
-from mixmatrix.report.wording import Sheet, further_sheets, notes, scores_sheet
+from mixmatrix.report.notes import notes
+from mixmatrix.report.wording import Sheet, further_sheets, scores_sheet
 
 
 def print_table(comparison: Comparison, console: Console) -> None:

@@ -13,7 +13,8 @@ from mixmatrix.tasks.batches import WHOLE, Chosen, Samples, TrainingBatches, Tra
 from mixmatrix.tasks.cores import usable_cores
 
 PREVIEW_SAMPLES = 16
-MOST_HELD_OUT = 5000
+HOLD_OUT_EVERY = 5  # where no validation split is given
+MOST_HELD_OUT = 5000  # for tuning
 
 
 @dataclass(frozen=True, kw_only=True)

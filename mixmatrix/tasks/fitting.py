@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from mixmatrix.mixers.base import Mixer
-from mixmatrix.mixers.layout import PLAIN, Layout
+from mixmatrix.mixers.layout import Layout
 from mixmatrix.registry.builtin import BASELINE
 from mixmatrix.registry.catalog import MIXERS
 from mixmatrix.registry.pairing import construct
-from mixmatrix.registry.slots import Slot, slots_of
+from mixmatrix.registry.slots import Slot, called_with, slots_of
 
 
 class Teachers:
@@ -45,8 +45,7 @@ class Teachers:
         calls: list[tuple[Slot, Tensor, Layout, Tensor]] = []
 
         def note(slot: Slot, args: Any, kwargs: Any, y: Tensor) -> None:
-            given = dict(zip(("x", "layout"), args, strict=False)) | kwargs
-            calls.append((slot, given["x"], given.get("layout") or PLAIN, y))
+            calls.append((slot, *called_with(args, kwargs), y))
 
         with evaluating(self.model), self.in_place(device), ExitStack() as hooks:
             for slot in self.slots:

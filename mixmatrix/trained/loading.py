@@ -9,18 +9,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from mixmatrix.errors import UsageError
 from mixmatrix.matrix.checkpoint import load_checkpoint, restore
 from mixmatrix.matrix.progress import say
 from mixmatrix.matrix.records import Record, find_record
-from mixmatrix.matrix.setups import describe_data, setting_keys, task_class, unknown_setting
+from mixmatrix.matrix.settings import setting_keys, task_class, unknown_setting
+from mixmatrix.matrix.setups import describe_data
 from mixmatrix.matrix.store import Store
 from mixmatrix.matrix.stored_plugins import PREFIX, fetch_plugins, is_built_in
-from mixmatrix.matrix.validation import flattened, validated
+from mixmatrix.matrix.validation import assign, flattened, validated
 from mixmatrix.registry.catalog import MIXERS, TASKS
 from mixmatrix.registry.loading import load_plugins
+from mixmatrix.registry.seeding import own_randomness
 from mixmatrix.registry.source import take_snapshot
 from mixmatrix.tasks.data import DataInfo
 from mixmatrix.tasks.predictor import Predictor
@@ -72,11 +72,7 @@ class Saved:
                 raise UsageError(unknown_setting(key, setting_keys(cls)))
             if key.startswith(_OF_TRAINING) and key not in free:
                 raise UsageError(f"{key} is fixed by training; these can change: data.*, {', '.join(sorted(free))}")
-            *sections, last = key.split(".")
-            place = values
-            for section in sections:
-                place = place.setdefault(section, {})
-            place[last] = value
+            assign(values, key, value)
         return validated(cls.Settings, values, task)
 
     def data(self, overrides: Mapping[str, Any], path: str | None) -> tuple[Any, DataInfo]:
@@ -101,7 +97,7 @@ class Saved:
         }
 
     def model(self, settings: Any, facts: Mapping[str, Any] | None = None) -> Predictor:
-        with torch.random.fork_rng(devices=[]):  # the caller's random numbers are not spent on weights that go
+        with own_randomness(gpus=[]):
             task = restore(self.adjusted(settings, facts), {})
         return task.Predictor(task).eval()
 

@@ -12,7 +12,7 @@ from mixmatrix.matrix.devices import device_of, running
 from mixmatrix.matrix.recording import log_metrics
 from mixmatrix.matrix.records import TAG, TRIAL
 from mixmatrix.matrix.scoring import score
-from mixmatrix.matrix.setups import is_decisive, task_class
+from mixmatrix.matrix.settings import is_decisive, task_class
 from mixmatrix.matrix.validation import flattened
 from mixmatrix.tasks.cores import usable_cores
 from mixmatrix.tasks.reading.cache import with_progress

@@ -16,7 +16,7 @@ from mixmatrix.cli.main import app
 from mixmatrix.matrix.plan import plan
 from mixmatrix.matrix.records import read_records
 from mixmatrix.matrix.runner import prepared
-from mixmatrix.matrix.setups import task_class
+from mixmatrix.matrix.settings import task_class
 from mixmatrix.matrix.spec import read_matrix
 from mixmatrix.matrix.store import Store
 from mixmatrix.matrix.tuning import without_the_scored_split

@@ -16,7 +16,7 @@ from mixmatrix import UsageError, register_mixer
 from mixmatrix.cli.new import new_command
 from mixmatrix.cli.report import report_command
 from mixmatrix.matrix.checkpoint import unwrapped
-from mixmatrix.matrix.setups import task_class
+from mixmatrix.matrix.settings import task_class
 from mixmatrix.matrix.store import Store
 from mixmatrix.registry.builtin import CORE_TASKS, MAIN_MIXERS
 

@@ -6,7 +6,8 @@ from report_helpers import compared, runs
 from scipy import stats
 
 from mixmatrix.report.inference import LEVEL, holm, seeds_needed
-from mixmatrix.report.wording import claim_text, further_sheets, notes, score_text
+from mixmatrix.report.notes import notes
+from mixmatrix.report.wording import claim_text, further_sheets, score_text
 
 MARGIN = {"margin": {"baseline": "attention", "within": "1"}}
 

@@ -9,7 +9,7 @@ import pytest
 from process_helpers import command, curves, free_port, mlflow_server, settled_scores, wait_for
 
 import mixmatrix
-from mixmatrix.matrix.patience import without_credentials
+from mixmatrix.errors import without_credentials
 from mixmatrix.matrix.store import Store
 
 OUTAGE = float(os.environ.get("MIXMATRIX_OUTAGE", 0))  # seconds, beyond those that the server takes to start

@@ -11,7 +11,8 @@ from mixmatrix.matrix.plan import plan
 from mixmatrix.matrix.spec import read_matrix
 from mixmatrix.matrix.stopping import STOP, Stopped
 from mixmatrix.matrix.work.attempt import Attempt
-from mixmatrix.matrix.work.folder import CellFolder, JournalReader
+from mixmatrix.matrix.work.folder import CellFolder
+from mixmatrix.matrix.work.journal import JournalReader
 from mixmatrix.registry import builtin
 from mixmatrix.tasks.averaging import KeepBest
 

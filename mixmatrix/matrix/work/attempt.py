@@ -10,7 +10,8 @@ from mixmatrix.matrix.events import STOPPED, Emit, Event, Measured, Notice, Outc
 from mixmatrix.matrix.patience import patiently
 from mixmatrix.matrix.processes import Pool, Work
 from mixmatrix.matrix.stopping import STOP
-from mixmatrix.matrix.work.folder import CellFolder, JournalWriter
+from mixmatrix.matrix.work.folder import CellFolder
+from mixmatrix.matrix.work.journal import JournalWriter
 
 
 @dataclass(frozen=True)

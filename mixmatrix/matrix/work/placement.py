@@ -10,19 +10,18 @@ from mixmatrix.matrix.spec import Matrix
 from mixmatrix.matrix.work.local import Executor, Here, InProcesses
 from mixmatrix.matrix.work.slurm import OnSlurm, check_slurm
 from mixmatrix.tasks.cores import usable_cores
-from mixmatrix.tasks.settings import TrainSettings
 
 MOST_ON_A_LOGIN_NODE = 4  # cores
 
 
 class Placement:
     def __init__(self, matrix: Matrix, cells: Sequence[Cell], debug: bool) -> None:
-        from mixmatrix.matrix.devices import device_of
+        from mixmatrix.matrix.devices import device_of, train_of
         from mixmatrix.matrix.work.lanes import Lanes, share_out, visible_gpus
 
         self.matrix, self.debug, self.on_slurm = matrix, debug, matrix.executor == "slurm"
         setups = {id(cell.setup): cell.setup for cell in cells}.values()
-        trains = [TrainSettings.model_construct(**setup.settings["train"]) for setup in setups]
+        trains = [train_of(setup) for setup in setups]
         if debug and (self.on_slurm or matrix.timeout or any(train.devices * train.nodes > 1 for train in trains)):
             raise UsageError("--debug runs in this one process, with no time limit, Slurm or further devices")
         if self.on_slurm:

@@ -1,12 +1,10 @@
 """Every rule at every kind of site that a mixer accepts."""
 
 import contextlib
-import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +19,7 @@ from mixmatrix.registry.checks.verdicts import breach, explained
 from mixmatrix.registry.options import check_options
 from mixmatrix.registry.pairing import pair
 from mixmatrix.registry.rules import RULES, rules_for
+from mixmatrix.registry.seeding import own_randomness
 
 SITES: dict[str, dict[str, Any]] = {
     "sequence": {},
@@ -59,7 +58,7 @@ class Check:
     def result(self) -> Result:
         if reason := self.subject.capabilities.exceptions.get(self.rule):
             return Result(self.rule, self.site, "declared", reason)
-        with _own_randomness():
+        with own_randomness(), torch.enable_grad():
             broken = breach(self.subject, self.rule)
         if broken is None:
             return Result(self.rule, self.site, "holds")
@@ -74,7 +73,7 @@ class Report:
 
 def mixer_checks(name: str, *, dim: int = 32, heads: int = 2, device: str = "cpu", **options: Any) -> list[Check]:
     """The checks that a mixer's capabilities choose, for `pytest.mark.parametrize("check", ..., ids=str)`."""
-    with _own_randomness():
+    with own_randomness(), torch.enable_grad():
         subjects = _subjects(MIXERS.get(name), options, Site(dim=dim, heads=heads), device)
         return [
             Check(rule, site, subject)
@@ -118,7 +117,7 @@ def measure(subjects: Mapping[str, Subject]) -> dict[str, str]:
     for name, (subject, way) in ways.items():
         if subject is not None:
             try:
-                with _own_randomness():
+                with own_randomness(), torch.enable_grad():
                     found[name] = way(subject)
             except Exception as error:
                 found[name] = f"not measured: it raised {one_line(error)}"
@@ -200,15 +199,3 @@ def _raise_for(name: str, results: list[Result]) -> None:
     if broken := first_breaches(results):
         lines = [f"{name} ({result.site}) {result.detail}." for result in broken]
         raise CheckFailed("\n".join(lines)) from broken[0].cause
-
-
-@contextlib.contextmanager
-def _own_randomness() -> Iterator[None]:
-    """The checks seed the global generators, and the caller's streams must go on as they were."""
-    python, numpy = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(), torch.enable_grad():
-        try:
-            yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)

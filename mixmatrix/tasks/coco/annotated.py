@@ -13,12 +13,10 @@ from PIL import ExifTags, Image
 
 from mixmatrix.errors import UsageError
 from mixmatrix.tasks.coco.batch import Truth
-from mixmatrix.tasks.data import DataInfo
+from mixmatrix.tasks.data import HOLD_OUT_EVERY, DataInfo
 from mixmatrix.tasks.reading.cache import cached, digest, with_progress
 from mixmatrix.tasks.reading.images import UNREADABLE, EncodedImages, decode
 from mixmatrix.tasks.reading.sources import Source
-
-HOLD_OUT_EVERY = 5
 
 
 class Listed(NamedTuple):

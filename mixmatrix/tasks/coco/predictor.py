@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mixmatrix.errors import Unsupported
 from mixmatrix.tasks.coco.batch import Batch, Truth, corners
+from mixmatrix.tasks.coco.picture import THRESHOLD
 from mixmatrix.tasks.data import DataInfo
 from mixmatrix.tasks.predictor import Predictor, require_known
 from mixmatrix.tasks.reading.images import SUFFIXES, open_image
@@ -31,7 +32,7 @@ class Detector(Predictor):
         return (self._batch(open_image(given)).images,)
 
     @torch.no_grad()
-    def predict(self, given: Any, *, threshold: float = 0.5) -> dict[str, Any]:
+    def predict(self, given: Any, *, threshold: float = THRESHOLD) -> dict[str, Any]:
         """A box is left, top, right and bottom, in pixels of the image as a viewer shows it."""
         image, names = open_image(given), self.task.class_names
         scores, labels, boxes = (values[0].cpu().numpy() for values in self.task.model.detect(self._batch(image)))

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mixmatrix.errors import UsageError, unknown
+from mixmatrix.tasks.data import HOLD_OUT_EVERY
 from mixmatrix.tasks.earth.scenes import Area, Found, Scene, parse_date, read_json, whole_area
 from mixmatrix.tasks.earth.settings import SeriesSettings
 from mixmatrix.tasks.reading.faults import read_each
@@ -18,7 +19,6 @@ from mixmatrix.tasks.reading.sources import entries, files_by_split, files_under
 
 DATES, NAMES = "timestamps.json", "label_names.json"
 SERIES, LABELS, MASKS = "data", "mask_timeless", "mask"
-HOLD_OUT_EVERY = 5
 
 
 def read_eopatches(root: Path, data: SeriesSettings) -> Found:

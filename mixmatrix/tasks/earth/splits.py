@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from mixmatrix.errors import UsageError
-from mixmatrix.tasks.data import DataInfo
-from mixmatrix.tasks.earth.eopatches import HOLD_OUT_EVERY, read_eopatches
+from mixmatrix.tasks.data import HOLD_OUT_EVERY, DataInfo
+from mixmatrix.tasks.earth.eopatches import read_eopatches
 from mixmatrix.tasks.earth.pastis import find_pastis, folds_by_split, read_pastis
 from mixmatrix.tasks.earth.scenes import Area, Found
 from mixmatrix.tasks.earth.settings import FOLDS, EarthSettings, SeriesSettings

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from mixmatrix.errors import UsageError
-from mixmatrix.tasks.data import DataInfo
+from mixmatrix.tasks.data import HOLD_OUT_EVERY, DataInfo
 from mixmatrix.tasks.handwriting.layouts import find_lines
 from mixmatrix.tasks.handwriting.lines import Lines, Place
 from mixmatrix.tasks.handwriting.settings import FRAME, HandwritingSettings
@@ -18,8 +18,6 @@ from mixmatrix.tasks.reading.cache import cached, digest, with_progress
 from mixmatrix.tasks.reading.faults import count
 from mixmatrix.tasks.reading.images import UNREADABLE, EncodedImages, decode
 from mixmatrix.tasks.reading.sources import Source
-
-HOLD_OUT_EVERY = 5
 
 
 class Line(NamedTuple):

@@ -19,6 +19,7 @@ CLASSES = tuple(RANGES)
 BARRIER, MOTORCYCLE, BICYCLE, PEDESTRIAN, CONE = range(5, 10)
 RACK = len(CLASSES)  # no class: cycles that stand in one are not scored
 
+RANGE_OF_LABEL = np.array([*RANGES.values(), 0])  # a rack is never scored
 LABEL_OF_CATEGORY = {
     **{f"vehicle.{name}": CLASSES.index(name) for name in ("car", "truck", "trailer", "motorcycle", "bicycle")},
     **{f"vehicle.bus.{kind}": CLASSES.index("bus") for kind in ("bendy", "rigid")},

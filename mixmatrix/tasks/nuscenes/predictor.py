@@ -12,6 +12,7 @@ from mixmatrix.errors import Unsupported, UsageError
 from mixmatrix.tasks.nuscenes.batch import Batch, Detections
 from mixmatrix.tasks.nuscenes.classes import CLASSES
 from mixmatrix.tasks.nuscenes.keyframes import Cloud, Keyframes, is_finite, read_points
+from mixmatrix.tasks.nuscenes.picture import THRESHOLD
 from mixmatrix.tasks.nuscenes.tables import Index
 from mixmatrix.tasks.predictor import Predictor, existing
 
@@ -33,7 +34,7 @@ class LidarDetector(Predictor):
         return (self.batch_of(cloud).points,)
 
     @torch.no_grad()
-    def predict(self, given: str | os.PathLike[str] | np.ndarray, *, threshold: float = 0.3) -> dict[str, Any]:
+    def predict(self, given: str | os.PathLike[str] | np.ndarray, *, threshold: float = THRESHOLD) -> dict[str, Any]:
         """In the LiDAR's frame, in metres, radians and seconds. A size is length, width and height."""
         [points] = self.preprocess(given)
         boxes, scores, labels = (values[0].tolist() for values in self(points))

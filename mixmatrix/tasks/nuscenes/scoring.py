@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from mixmatrix.tasks.nuscenes.classes import BARRIER, BICYCLE, CLASSES, CONE, MOTORCYCLE, RACK, RANGES
+from mixmatrix.tasks.nuscenes.classes import BARRIER, BICYCLE, CLASSES, CONE, MOTORCYCLE, RACK, RANGE_OF_LABEL
 from mixmatrix.tasks.nuscenes.keyframes import Truth
 
 THRESHOLDS = (0.5, 1, 2, 4)  # metres between centres
@@ -15,8 +15,6 @@ ERRORS = ("translation", "scale", "orientation", "velocity", "attribute")
 UNDEFINED = {CONE: ERRORS[2:], BARRIER: ERRORS[3:]}
 RECALLS = np.linspace(0, 1, 101)
 FIRST_RECALL, PRECISION_FLOOR = 11, 0.1
-
-_RANGE_OF_LABEL = np.array([*RANGES.values(), 0])  # a rack is never scored
 
 
 def judge(found: np.ndarray, truth: Truth) -> tuple[np.ndarray, np.ndarray]:
@@ -69,7 +67,7 @@ def _best_first(scores: np.ndarray) -> np.ndarray:
 
 def _counts(boxes: np.ndarray, truth: Truth) -> np.ndarray:
     """Whether each is within its class's range, and is not a cycle in a rack."""
-    counts = np.linalg.norm(boxes["centre"][:, :2] - truth.vehicle[:2], axis=1) < _RANGE_OF_LABEL[boxes["label"]]
+    counts = np.linalg.norm(boxes["centre"][:, :2] - truth.vehicle[:2], axis=1) < RANGE_OF_LABEL[boxes["label"]]
     for rack in truth.annotations[truth.annotations["label"] == RACK]:
         within = (boxes["centre"] - rack["centre"]) @ Rotation.from_quat(rack["rotation"][[1, 2, 3, 0]]).as_matrix()
         counts &= ~((abs(within) <= rack["size"] / 2).all(1) & np.isin(boxes["label"], (BICYCLE, MOTORCYCLE)))

@@ -10,7 +10,7 @@ import numpy as np
 
 from mixmatrix.errors import UsageError
 from mixmatrix.tasks.data import DataInfo
-from mixmatrix.tasks.nuscenes.classes import CLASSES, RANGES, VALIDATION_SCENES
+from mixmatrix.tasks.nuscenes.classes import CLASSES, RANGE_OF_LABEL, VALIDATION_SCENES
 from mixmatrix.tasks.nuscenes.keyframes import (
     POINT_BYTES,
     Keyframes,
@@ -147,8 +147,7 @@ def _class_counts(index: Index) -> np.ndarray:
 def _box_notes(index: Index, rows: dict[str, np.ndarray]) -> list[str]:
     boxes, owners = index.annotations, _owners(index)
     vehicle = index.sweeps["vehicle"][index.samples["sweep"][owners]]
-    reach = np.array([*RANGES.values(), 0])[boxes["label"]]  # a rack is never scored
-    near = np.linalg.norm((boxes["centre"] - vehicle)[:, :2], axis=1) < reach
+    near = np.linalg.norm((boxes["centre"] - vehicle)[:, :2], axis=1) < RANGE_OF_LABEL[boxes["label"]]
     learned = boxes[np.isin(owners, rows["train"]) & is_learnable(boxes)]
     scored = boxes["label"][np.isin(owners, rows["val"]) & near & (boxes["lidar_points"] + boxes["radar_points"] > 0)]
     for split, usable in (("train", learned), ("val", scored)):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from PIL import Image
 
-from mixmatrix.tasks.data import DataInfo
+from mixmatrix.tasks.data import HOLD_OUT_EVERY, DataInfo
 from mixmatrix.tasks.reading.cache import digest
 from mixmatrix.tasks.reading.class_folders import Found, read_class_folders
 from mixmatrix.tasks.reading.class_tables import read_class_tables
@@ -13,8 +13,6 @@ from mixmatrix.tasks.reading.images import UNREADABLE, EncodedImages, decode
 from mixmatrix.tasks.reading.sources import Source
 from mixmatrix.tasks.reading.tables import open_tables
 from mixmatrix.tasks.settings import DataSettings
-
-HOLD_OUT_EVERY = 5
 
 
 class LabelledImageSettings(DataSettings):

@@ -13,7 +13,7 @@ from mixmatrix.tasks.reading.faults import read_each
 from mixmatrix.tasks.reading.sources import files_by_split
 from mixmatrix.tasks.text.settings import CorpusSettings
 from mixmatrix.tasks.text.tokenizer import Tokenizer
-from mixmatrix.tasks.text.tokens import Shard, Tokenised
+from mixmatrix.tasks.text.tokens import Shard, Tokenised, token_type
 
 VERSION = 1
 SUFFIXES = {".bin", ".npy"}
@@ -63,7 +63,7 @@ def _shard(path: Path, tokenizer: Tokenizer) -> Shard:
     elif size >= HEADER_BYTES and (header := np.fromfile(path, "<i4", 3).tolist())[0] in DTYPE_OF_MAGIC:
         shard = Shard(path, DTYPE_OF_MAGIC[header[0]], HEADER_BYTES, header[2])
     else:
-        dtype = "<u2" if tokenizer.size <= 1 << 16 else "<u4"
+        dtype = token_type(tokenizer.size)
         shard = Shard(path, dtype, 0, -(-size // np.dtype(dtype).itemsize))
     if not shard.tokens or size != shard.offset + shard.tokens * np.dtype(shard.dtype).itemsize:
         raise UsageError(f"{path} is empty or cut short: {size:,} bytes for {shard.tokens:,} tokens; write it again")

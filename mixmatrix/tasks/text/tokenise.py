@@ -10,7 +10,7 @@ from mixmatrix.tasks.reading.cache import cached, digest, file_digest, with_prog
 from mixmatrix.tasks.text.documents import Corpus, Piece
 from mixmatrix.tasks.text.settings import CorpusSettings
 from mixmatrix.tasks.text.tokenizer import Tokenizer
-from mixmatrix.tasks.text.tokens import Shard, Tokenised
+from mixmatrix.tasks.text.tokens import Shard, Tokenised, token_type
 
 VERSION = 1
 HELD_OUT = 0.1
@@ -18,7 +18,7 @@ _BATCH = 4 << 20  # characters handed to the tokenizer at once
 
 
 def tokenise(corpus: Corpus, tokenizer: Tokenizer, data: CorpusSettings) -> Tokenised:
-    dtype = "<u2" if tokenizer.size <= 1 << 16 else "<u4"
+    dtype = token_type(tokenizer.size)
     key = (VERSION, corpus.stamp, tokenizer.fingerprint, data.text_column, data.encoding, data.eval_bytes)
     folder = cached("tokens", key, lambda out: _write_corpus(corpus, tokenizer, data.eval_bytes, dtype, out))
     record = json.loads((folder / "record.json").read_bytes())

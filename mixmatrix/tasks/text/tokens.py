@@ -14,6 +14,10 @@ from torch import Tensor
 IGNORED = -100  # the target of padding, which cross_entropy skips
 
 
+def token_type(vocabulary: int) -> str:
+    return "<u2" if vocabulary <= 1 << 16 else "<u4"
+
+
 class Shard(NamedTuple):
     path: Path
     dtype: str

@@ -10,7 +10,7 @@ import torch
 
 from mixmatrix.errors import UsageError
 from mixmatrix.tasks.batches import Samples
-from mixmatrix.tasks.data import DataInfo, TaskData
+from mixmatrix.tasks.data import HOLD_OUT_EVERY, DataInfo, TaskData
 from mixmatrix.tasks.denoising.autoencoder import Autoencoder, latent_from, load_autoencoder
 from mixmatrix.tasks.denoising.conditions import caption_length, text_encoder
 from mixmatrix.tasks.denoising.frozen import device_for_caches, weights_digest
@@ -134,7 +134,7 @@ def _splits(
     everything = Clips(rows, np.array(chosen), np.array(conditions, dtype=object), np.array(numbers))
     parts = {name: everything.where(np.array(names) == name) for name in sorted(set(names))}
     if len(parts) == 1:
-        parts["train"], parts["val"] = everything.parted(5)
+        parts["train"], parts["val"] = everything.parted(HOLD_OUT_EVERY)
         notes.append("no validation split was given, so a fifth of the videos is held out")
     for name in sorted(parts.keys() - {"train"}):
         if shared := np.isin(parts[name].groups, parts["train"].groups).sum():

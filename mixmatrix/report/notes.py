@@ -1,0 +1,95 @@
+"""What must travel with the scores, in every format."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+from mixmatrix.matrix.records import TRIAL
+from mixmatrix.report.comparison import Comparison
+from mixmatrix.report.grid import Place
+from mixmatrix.report.inference import FEWEST_SEEDS, LEVEL, unseen_share
+
+
+def notes(comparison: Comparison) -> list[str]:
+    """An indented line is about the data named before it."""
+    return [*_method(comparison), *_data(comparison), *dict.fromkeys(_mixers(comparison))]
+
+
+def _method(comparison: Comparison) -> Iterator[str]:
+    baseline, control = comparison.baseline, comparison.control
+    if any(len({run.seed for run in place.runs}) > 1 for place in comparison.places.values()):
+        yield f"Scores are the mean ± its {1 - LEVEL:.0%} interval over the n seeds that finished."
+    else:
+        yield f"One seed: differences may be noise, and a verdict needs at least --seeds {FEWEST_SEEDS}."
+    if comparison.comparisons:
+        yield (
+            f"Verdicts are paired t-tests with Holm's correction for {comparison.comparisons} comparisons, at "
+            f"{LEVEL:.0%}; the intervals are not corrected. Inconclusive does not mean equal: --margin tests that."
+        )
+    if matching := [len(place.by_seed) for place in comparison.places.values() if place.matches]:
+        n = min(matching)
+        yield f"A match cannot rule out failures: {n} seeds can miss one that hits {unseen_share(n):.0%} of runs."
+    unscaled = [column for column in comparison.columns if column not in (*comparison.scales, *comparison.blunt)]
+    if baseline not in comparison.rows:
+        yield f"There are no verdicts, since {baseline} is not among the mixers; name another with --baseline."
+    elif unscaled and len(comparison.columns) > 1:
+        yield f"Not ranked, for lack of scores of {baseline} and the control, {control}: {', '.join(unscaled)}."
+    for column in comparison.blunt:
+        yield f"{column} does not tell mixers apart, and is not ranked: {baseline} is not shown to beat {control}."
+
+    def where(is_so: Callable[[Place], object]) -> str | None:
+        columns = [column for column in comparison.columns if not any(map(is_so, comparison.down(column)))]
+        return None if not columns else "" if len(columns) == len(comparison.columns) else f" on {', '.join(columns)}"
+
+    if (unmatched := where(lambda place: place.example.match)) is not None:
+        yield f"Sizes are not matched{unmatched}: --match params does that."
+    if (untuned := where(lambda place: place.example.search)) is not None:
+        yield f"All mixers share one learning rate{untuned}: --tune finds each its own."
+    for task in dict.fromkeys(run.task for run in comparison.columns.values() if run.variant):
+        families = defaultdict(list)
+        for column, run in comparison.columns.items():
+            if run.task == task:
+                families[run.family].append(column)
+        if len(families) > 1:
+            apart = " / ".join(", ".join(columns) for columns in families.values())
+            yield f"These come from different matrices, and may differ in more than the swept settings: {apart}."
+
+
+def _data(comparison: Comparison) -> Iterator[str]:
+    for column, example in comparison.columns.items():
+        data, places = example.dataset.removesuffix(" (sample data)"), comparison.down(column)
+        yield f"{column} is scored on the {example.split} split of {data}{f': {TRIAL}' * example.sample_data}."
+        if column != example.column:
+            yield f"  it is kept apart from {example.column}, whose data, settings, budget or version differ"
+        folds = {place.row: ", ".join(map(str, sorted(filter(None, place.folds)))) for place in places if place.score}
+        if len(set(folds.values())) > 1:
+            each = "; ".join(f"{row} has {listed}" for row, listed in folds.items())
+            yield f"  these means are over different folds, and cannot be compared: {each}"
+        elif any(folds.values()):
+            yield f"  folds averaged: {next(iter(folds.values()))}"
+        noted = {place.row: dict.fromkeys(note for run in place.runs for note in run.notes) for place in places}
+        for note in dict.fromkeys(note for own in noted.values() for note in own):
+            whose = [row for row, own in noted.items() if note in own]
+            yield f"  {note}" + (f" ({', '.join(whose)})" if len(whose) < len(places) else "")
+
+
+def _mixers(comparison: Comparison) -> Iterator[str]:
+    for place in comparison.places.values():
+        if place.row != place.example.label:
+            yield f"{place.row} is {place.example.description}, with other code or options than {place.example.label}."
+        elif place.row != place.example.description:
+            yield f"{place.row} is {place.example.description}."
+    versions: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for place in comparison.places.values():
+        stored = place.example.tags.get("version.mixer", "").split("+")
+        for mixer, version in zip(place.example.mixer.split("+"), stored, strict=False):
+            versions[mixer][version].add(place.row)
+    for mixer, rows in versions.items():
+        if len(rows) > 1:
+            apart = " / ".join(", ".join(sorted(same)) for same in rows.values())
+            yield f"These ran different versions of the code of {mixer}: {apart}."
+    for row in comparison.rows:
+        places = [comparison.places[row, column] for column in comparison.columns if (row, column) in comparison.places]
+        for mark in dict.fromkeys(mark for place in places for mark in place.marks):
+            yield f"* {','.join(place.column for place in places if mark in place.marks)}/{row}: {mark}"
+    for place in comparison.places.values():
+        yield from (f"{place.column}/{place.row} {run.status}: {run.reason}" for run in place.runs if run.reason)
