@@ -36,7 +36,7 @@ class Ordered(Mixer):
             return self.mix(x, layout, state)
 
         is_padding = ~layout.keep & (torch.arange(x.shape[1], device=x.device) >= layout.prefix)
-        order = is_padding.to(torch.uint8).argsort(dim=1, stable=True)
+        order = is_padding.int().argsort(dim=1, stable=True)
         pos = None if layout.pos is None else take(layout.pos.expand_as(x), order)
         y, state = self.mix(take(x, order), replace(layout, keep=layout.keep.gather(1, order), pos=pos), state)
         return take(y, order.argsort(dim=1)), state

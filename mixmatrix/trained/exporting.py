@@ -29,7 +29,7 @@ def export(saved: Saved, overrides: Mapping[str, Any], format: str, path: Path) 
             else:
                 exported = write_onnx(model, partial, {key: checkpoint[key] for key in ("task", "settings", "facts")})
                 notes = [f"{name} is [{', '.join(map(str, shape))}]" for name, shape in exported.inputs.items()]
-                notes += [*exported.notes, f"onnxruntime is within {exported.error:.1g} of PyTorch's largest output"]
+                notes += [f"onnxruntime is within {exported.error:.1g} of PyTorch's largest output", *exported.notes]
             for written in Path(folder).iterdir():  # a large ONNX model has its weights in a second file
                 written.rename(path.with_name(written.name))
     except OSError as error:

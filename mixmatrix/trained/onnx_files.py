@@ -49,7 +49,8 @@ def write_onnx(model: Predictor, path: Path, about: Mapping[str, Any]) -> Export
             try:
                 _trace(model, axes, path, about)
                 shapes, gap = _verify(model, axes, path)
-                return Exported(shapes, gap, [f"some axes are fixed, since with them free {cause}"] * bool(cause))
+                notes = [f"some axes are fixed, since with them free {cause}"] * bool(cause)
+                return Exported(shapes, gap, notes)
             except Unsupported as fault:
                 cause = str(fault)
     raise Unsupported(cause)
@@ -62,6 +63,8 @@ def _examples(model: Predictor, axes: Axes) -> Iterator[tuple[Tensor, ...]]:
 
 
 def _trace(model: Predictor, axes: Axes, path: Path, about: Mapping[str, Any]) -> None:
+    from onnxscript import optimizer
+
     try:
         with _quiet():
             program = torch.onnx.export(
@@ -70,15 +73,27 @@ def _trace(model: Predictor, axes: Axes, path: Path, about: Mapping[str, Any]) -
                 input_names=list(axes),
                 output_names=list(model.outputs),
                 dynamic_shapes=tuple(dict(own) or None for own in axes.values()),
+                custom_translation_table={torch.ops.aten.sort.stable: _stable_sort},
+                optimize=False,  # which would take a floor such as + 1e-9 for + 0, and drop it
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
         raise Unsupported(_cause(error)) from error
     assert program is not None
+    optimizer.inline(program.model)
+    optimizer.fold_constants(program.model)
+    optimizer.remove_unused_nodes(program.model)
     program.model.metadata_props["mixmatrix"] = json.dumps(about)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     program.save(path)
+
+
+def _stable_sort(x: Any, stable: bool = True, dim: int = -1, descending: bool = False) -> Any:
+    """PyTorch's exporter has none, although ONNX's TopK keeps ties in order."""
+    from onnxscript import opset18 as op
+
+    return op.TopK(x, op.Gather(op.Shape(x), op.Constant(value_ints=[dim])), axis=dim, largest=descending)
 
 
 def _verify(model: Predictor, axes: Axes, path: Path) -> tuple[dict[str, list[int | str]], float]:
@@ -93,12 +108,19 @@ def _verify(model: Predictor, axes: Axes, path: Path) -> tuple[dict[str, list[in
             found = session.run(None, {name: tensor.numpy() for name, tensor in zip(axes, example, strict=True)})
         except Exception as error:  # whose classes have no base in common
             raise Unsupported(f"onnxruntime fails on {shapes}: {one_line(error)[:300]}") from error
-        for theirs, ours in zip(found, (tensor.numpy() for tensor in tree_leaves(model(*example))), strict=True):
-            gap = np.abs(theirs - ours).max() / max(np.abs(ours).max(), 1e-12) if theirs.shape == ours.shape else np.inf
-            if not gap <= TOLERANCE:
-                raise Unsupported(f"onnxruntime differs from PyTorch on {shapes}, by {gap:.2g} of the largest output")
-            worst = max(worst, float(gap))
+        gap = _gap(found, [tensor.numpy() for tensor in tree_leaves(model(*example))])
+        if not gap <= TOLERANCE:
+            raise Unsupported(f"onnxruntime differs from PyTorch on {shapes}, by {gap:.2g} of the largest output")
+        worst = max(worst, gap)
     return {given.name: given.shape for given in session.get_inputs()}, worst
+
+
+def _gap(found: list[np.ndarray], expected: list[np.ndarray]) -> float:
+    gaps = [
+        np.abs(theirs - ours).max() / max(np.abs(ours).max(), 1e-12) if theirs.shape == ours.shape else np.inf
+        for theirs, ours in zip(found, expected, strict=True)
+    ]
+    return float(np.max(gaps))
 
 
 def _cause(error: BaseException) -> str:

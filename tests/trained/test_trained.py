@@ -21,6 +21,7 @@ from mixmatrix.registry import builtin
 from mixmatrix.tasks.earth.sample import simulated_parcels
 from mixmatrix.tasks.imagenet.sample import scattered_digits
 from mixmatrix.tasks.reading.sources import files_under
+from mixmatrix.trained.onnx_files import write_onnx
 
 
 def scored(task):
@@ -268,3 +269,24 @@ def test_a_plugins_run_travels_with_its_source_and_a_wrong_graph_is_not_kept(com
     assert served.returncode == 0, served.stderr
     rows, source = served.stdout.splitlines()
     assert json.loads(rows)[0]["probabilities"] == pytest.approx(expected["probabilities"]) and "served/code" in source
+
+
+class Delicate(mixmatrix.Predictor):
+    """Padding that is sorted away, and a floor whose loss would be infinite."""
+
+    free_axes = {"x": {0: "batch", 1: "tokens"}}
+
+    def __init__(self):
+        torch.nn.Module.__init__(self)
+        self.mixer = mixmatrix.create_mixer("conv2former", 4, kernel=3)
+
+    def forward(self, x):
+        return self.mixer((x.relu() + 1e-9).log(), mixmatrix.Layout(keep=x[..., 0] > -0.5))
+
+    def example(self, batch, share):
+        return (torch.randn(batch, 1 + round(20 * share), 4),)
+
+
+def test_onnx_keeps_small_floors_and_the_order_of_real_tokens(tmp_path):
+    exported = write_onnx(Delicate().eval(), tmp_path / "a.onnx", {})
+    assert exported.inputs == {"x": ["batch", "tokens", 4]} and exported.error < 1e-5
