@@ -1,10 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test faults cluster lint docs install
+.PHONY: demo study test faults cluster lint docs install
 
 demo: install
 	$(BIN)/mixmatrix run
+
+study: install
+	$(BIN)/mixmatrix run studies/first.yaml
+	$(BIN)/mixmatrix audit text/plga/0 --name study || [ $$? = 1 ]  # a verdict other than safe is a result too
 
 test: install
 	$(BIN)/pytest -n 2 --dist loadfile

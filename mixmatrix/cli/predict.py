@@ -4,7 +4,8 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,20 +24,28 @@ def predict_command(
 ) -> int:
     """Prints a line of JSON for each input, and goes on past one that is at fault. Returns the exit status."""
     settings = saved.settings(overrides)
-    model, faults = saved.model(settings).to(device_of(settings.train)), 0
+    model, faults = saved.model(settings).to(device_of(settings.train)), []
     if strange := sorted(options.keys() - model.options.keys()):
         taken = ", ".join(f"--{name}" for name in model.options) or "none"
         raise UsageError(f"--{strange[0]} is no option of {saved.checkpoint['task']}, which has {taken}")
+
+    @contextmanager
+    def passing_over(given: Any) -> Iterator[None]:
+        try:
+            yield
+        except (UsageError, Unsupported) as error:
+            say(f"error: {error}" if str(given) in str(error) else f"error: {given!s:.100}: {error}")
+            faults.append(given)
+
     with using_threads(settings.train.threads or usable_cores()):
-        for given in [given for each in typed for given in model.inputs_in(each)]:
-            try:
-                answer = model.predict(given, **options)
-            except (UsageError, Unsupported, OSError) as error:
-                say(f"error: {error}" if str(given) in str(error) else f"error: {given!s:.100}: {error}")
-                faults += 1
-                continue
-            plain = {key: _in_json(value, given, folder) for key, value in answer.items()}
-            print(json.dumps({"input": str(given), **plain}, ensure_ascii=False), flush=True)
+        inputs: list[Any] = []
+        for each in typed:
+            with passing_over(each):
+                inputs += model.inputs_in(each)
+        for given in inputs:
+            with passing_over(given):
+                answer = {key: _in_json(value, given, folder) for key, value in model.predict(given, **options).items()}
+                print(json.dumps({"input": str(given), **answer}), flush=True)
     return 2 if faults else 0
 
 

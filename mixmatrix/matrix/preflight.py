@@ -92,7 +92,8 @@ def declared_marks(model: torch.nn.Module) -> list[str]:
     caveats = {slot.mixer.capabilities.caveat for slot in slots}
     marks += [f"{'in some layers, ' * (len(caveats) > 1)}{caveat}" for caveat in sorted(caveats) if caveat]
     if any(slot.starts_behind for slot in slots):
-        marks.append("starts untrained in a pretrained model, where attention starts trained")
+        how = "is fitted to" if isinstance(model, Task) and model.settings.train.fit_steps else "starts untrained in"
+        marks.append(f"{how} a pretrained model, where attention starts trained")
     return list(dict.fromkeys(marks))
 
 

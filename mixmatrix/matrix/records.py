@@ -89,6 +89,10 @@ class Record:
     def name(self) -> str:
         return f"{self.column}/{self.label}/{self.seed}"
 
+    @property
+    def title(self) -> str:
+        return self.name if self.fold is None else f"{self.name}, fold {self.fold}"
+
     @classmethod
     def of(cls, run: Any) -> "Record":
         params, metrics = run.data.params, run.data.metrics
@@ -137,9 +141,12 @@ def as_records(runs: Sequence[Any]) -> list[Record]:
 def find_record(store: Store, run: str, matrix: str | None) -> Record:
     """By its id in any matrix, or by its name, `task/label/seed`, in the given or the latest one."""
     experiment = store.experiment(matrix)
-    named = {r.name: r for r in read_records(store, experiment.experiment_id) if r.current}
-    if run in named:
-        return named[run]
+    current = [record for record in read_records(store, experiment.experiment_id) if record.current]
+    named = {record.name for record in current}
+    if meant := [record for record in current if run in (record.name, record.title)]:
+        if len(meant) > 1:
+            raise UsageError(f"{run} has several folds; name one: {', '.join(repr(each.title) for each in meant)}")
+        return meant[0]
     if not re.fullmatch("[0-9a-f]{32}", run):
         raise UsageError(f"in the matrix {experiment.name!r}, {unknown('run', run, named)}")
     for each in store.experiments():

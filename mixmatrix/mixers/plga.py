@@ -122,7 +122,7 @@ class PLGA(Attention):
         # Lay the real queries out chunk by chunk, [B, chunks, H, size, d], leaving free the places of earlier steps.
         resumed = causal and past is not None
         first = past.seen % size if causal and past is not None else torch.zeros_like(new)
-        chunks = -(-(N + resumed * (size - 1)) // size)
+        chunks = (N + (1 + resumed) * (size - 1)) // size
         place = positions(x, layout.keep, first)
         rows = drop_padding(wide(q).transpose(1, 2).flatten(2), layout.keep)
         laid_out = rows.new_zeros(B, chunks * size, H * d).scatter_add(1, place[..., None].expand_as(rows), rows)

@@ -57,7 +57,10 @@ def last_readable(x: Tensor, layout: Layout, causal: Causality) -> Tensor:
     """The index [B or 1, N] of the last token that each may read: itself, or the end of its block."""
     if causal is True:
         return positions(x, None)
-    block_of = positions(x, layout.keep) // (layout.block or x.shape[1])
+    size = layout.block or x.shape[1]
+    block_of = positions(x, layout.keep) // size
+    if layout.keep is None:  # no search is needed, and ONNX has none
+        return (size * (block_of + 1)).clamp(max=x.shape[1]) - 1
     return torch.searchsorted(block_of, block_of, right=True) - 1
 
 

@@ -149,7 +149,7 @@ class Task(LightningModule):
         # The fused kernel takes no complex weights, and Lightning cannot clip it under float16 loss scaling.
         fused = self.trainer.precision != "16-mixed" and all(w.is_floating_point() for w in learned.values())
         optimizer = torch.optim.AdamW(groups, lr=train.lr, betas=train.betas, fused=fused)
-        fits = bool(train.fit_steps and self.teachers.slots)
+        fits = bool(train.fit_steps and self.teachers.fits)
         factor = functools.partial(lr_factor_with_fitting, train, self.trainer.max_steps, fits)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}

@@ -25,6 +25,7 @@ class Teachers:
         self.model = model
         self.slots = [slot for slot in slots_of(model).values() if slot.pretrained_attention is not None]
         self.layers = {slot: _pretrained_layer(slot) for slot in self.slots}
+        self.fits = any(weight.requires_grad for slot in self.slots for weight in slot.parameters())
 
     @contextmanager
     def in_place(self, device: torch.device) -> Iterator[None]:
@@ -40,7 +41,7 @@ class Teachers:
 
     def error(self, run: Callable[[], object], device: torch.device) -> Tensor:
         """The mean over layers of the squared error, as a share of the variance of the attention's output."""
-        if not self.slots:  # a gradient of zero keeps the optimiser and other devices in step
+        if not self.fits:  # a gradient of zero keeps the optimiser and other devices in step
             return 0 * next(weight for weight in self.model.parameters() if weight.requires_grad).sum()
         calls: list[tuple[Slot, Tensor, Layout, Tensor]] = []
 

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 from torch import Tensor, nn
 
-from mixmatrix.errors import UsageError
+from mixmatrix.errors import Unsupported, UsageError
 from mixmatrix.tasks.data import DataInfo, TaskData
 from mixmatrix.tasks.reading.sources import files_under
 
 if TYPE_CHECKING:
     from mixmatrix.tasks.base import Task
+
+_HIGHEST = {"threshold": 1, "length": 100_000, "temperature": 100, "seed": 2**32}
 
 
 class Predictor(nn.Module):
@@ -28,6 +30,7 @@ class Predictor(nn.Module):
     adjustable: ClassVar[Collection[str]] = ()  # the `model` settings that may differ from those of training
     free_axes: ClassVar[Mapping[str, Mapping[int, str]]] = {}  # for ONNX: each argument of `forward`, in order
     outputs: ClassVar[Sequence[str]] = ("logits",)
+    _only_at_the_start: ClassVar[Collection[str]] = ()  # `model` settings that a trained model has no use for
 
     def __init__(self, task: "Task") -> None:
         super().__init__()
@@ -94,8 +97,14 @@ class Predictor(nn.Module):
         self.task.to(next(self.parameters()).device)  # Lightning keeps its own note of the device
         return self
 
-    def _lacks(self, method: str) -> UsageError:
-        return UsageError(f"{type(self.task).__name__} has no Predictor that defines {method}")
+    def _lacks(self, method: str) -> Unsupported:
+        return Unsupported(f"{type(self.task).__name__} has no Predictor that defines {method}")
+
+
+def require_options(**given: float) -> None:
+    for name, value in given.items():
+        if not 0 <= value <= _HIGHEST[name]:
+            raise UsageError(f"{name} must be from 0 to {_HIGHEST[name]:,}, not {value}")
 
 
 def existing(given: str | os.PathLike[str]) -> Path:

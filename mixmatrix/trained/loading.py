@@ -67,11 +67,14 @@ class Saved:
         cls, values = task_class(task), copy.deepcopy(self.checkpoint["settings"])
         free = _ADJUSTABLE | {f"model.{name}" for name in cls.Predictor.adjustable}
         values["train"] |= _ANYWHERE
+        for name in cls.Predictor._only_at_the_start:
+            values["model"][name] = None
         for given, value in flattened(overrides).items():
             if (key := given.removeprefix(f"{task}.")) not in setting_keys(cls):
                 raise UsageError(unknown_setting(key, setting_keys(cls)))
             if key.startswith(_OF_TRAINING) and key not in free:
-                raise UsageError(f"{key} is fixed by training; these can change: data.*, {', '.join(sorted(free))}")
+                choices = ", ".join(["data.* but the fold", *sorted(free)])
+                raise UsageError(f"{key} is fixed by training; these can change: {choices}")
             assign(values, key, value)
         return validated(cls.Settings, values, task)
 
@@ -118,7 +121,7 @@ def opened(run: PathLike, store: PathLike | None, name: str | None, plugins: Seq
         listed = [os.fspath(each) for each in ([plugins] if isinstance(plugins, str | os.PathLike) else plugins)]
         for problem in load_plugins(fetch_plugins(listed, place, name, scratch)[0]).problems:
             say(f"warning: {problem}")
-        saved = Saved(record.name if record else file.name, load_checkpoint(file), place, record, scratch)
+        saved = Saved(record.title if record else file.name, load_checkpoint(file), place, record, scratch)
         _compare_code(saved)
         yield saved
 

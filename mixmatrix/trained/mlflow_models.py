@@ -1,6 +1,7 @@
 """A model with its preprocessing as MLflow's `python_function`. Exported models name this module as their loader."""
 
 import io
+import logging
 import re
 import shutil
 from importlib.metadata import requires, version
@@ -11,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 import mixmatrix
+from mixmatrix.errors import Unsupported
 from mixmatrix.matrix.checkpoint import save_safetensors
 from mixmatrix.matrix.stored_plugins import plugins_in
 from mixmatrix.tasks.predictor import Predictor
@@ -25,6 +27,8 @@ def write_mlflow_model(saved: Saved, model: Predictor, checkpoint: dict[str, Any
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
+    if type(model).predict is Predictor.predict:
+        raise Unsupported("its task has no Predictor that defines predict")
     (data := saved.scratch / "model").mkdir()
     (data / PLUGINS).mkdir()
     save_safetensors(checkpoint, data / WEIGHTS)
@@ -36,6 +40,7 @@ def write_mlflow_model(saved: Saved, model: Predictor, checkpoint: dict[str, Any
     ]
     column = ColSpec("binary" if ".png" in model.suffixes else "string", "input")
     libraries = [re.split(r"[^\w.-]", line)[0] for line in requires("mixmatrix") or () if "extra ==" not in line]
+    logging.getLogger("mlflow").setLevel(logging.ERROR)  # it would ask for an example of the input
     mlflow.pyfunc.save_model(
         str(folder),
         loader_module=__name__,

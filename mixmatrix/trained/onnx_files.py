@@ -19,8 +19,12 @@ from mixmatrix.tasks.predictor import Predictor
 
 Axes = Mapping[str, Mapping[int, str]]
 
-TOLERANCE = 1e-3  # of the largest output
+TOLERANCE, DRAWS = 1e-3, 3  # of the largest output, and the inputs of each shape
 BATCHES, SHARES = (2, 1, 3, 1), (1, 0.57, 0.23, 0)  # on which a file is verified; it is traced on the first
+
+
+class _Wrong(Unsupported):
+    """On the shapes that were traced, so fixing them would only give chance another try."""
 
 
 class Exported(NamedTuple):
@@ -50,7 +54,11 @@ def write_onnx(model: Predictor, path: Path, about: Mapping[str, Any]) -> Export
                 _trace(model, axes, path, about)
                 shapes, gap = _verify(model, axes, path)
                 notes = [f"some axes are fixed, since with them free {cause}"] * bool(cause)
+                if any(name != "batch" for own in axes.values() for name in own.values()):
+                    notes.append(f"lengths past those of {_shapes(model.example(1, 1))} were not verified")
                 return Exported(shapes, gap, notes)
+            except _Wrong:
+                raise
             except Unsupported as fault:
                 cause = str(fault)
     raise Unsupported(cause)
@@ -80,9 +88,9 @@ def _trace(model: Predictor, axes: Axes, path: Path, about: Mapping[str, Any]) -
     except torch.onnx.OnnxExporterError as error:
         raise Unsupported(_cause(error)) from error
     assert program is not None
-    optimizer.inline(program.model)
-    optimizer.fold_constants(program.model)
-    optimizer.remove_unused_nodes(program.model)
+    with _quiet():
+        for tidy in (optimizer.inline, optimizer.fold_constants, optimizer.remove_unused_nodes):
+            tidy(program.model)
     program.model.metadata_props["mixmatrix"] = json.dumps(about)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
@@ -101,18 +109,25 @@ def _verify(model: Predictor, axes: Axes, path: Path) -> tuple[dict[str, list[in
 
     options, worst = onnxruntime.SessionOptions(), 0.0
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
-    for example in _examples(model, axes):
-        shapes = " and ".join(str(list(tensor.shape)) for tensor in example)
+    session, traced = None, _shapes(next(_examples(model, axes)))
+    for example in (example for _ in range(DRAWS) for example in _examples(model, axes)):
+        shapes = _shapes(example)
         try:
-            session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            session = session or onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
             found = session.run(None, {name: tensor.numpy() for name, tensor in zip(axes, example, strict=True)})
         except Exception as error:  # whose classes have no base in common
             raise Unsupported(f"onnxruntime fails on {shapes}: {one_line(error)[:300]}") from error
         gap = _gap(found, [tensor.numpy() for tensor in tree_leaves(model(*example))])
         if not gap <= TOLERANCE:
-            raise Unsupported(f"onnxruntime differs from PyTorch on {shapes}, by {gap:.2g} of the largest output")
+            fault = _Wrong if shapes == traced else Unsupported
+            raise fault(f"onnxruntime differs from PyTorch on {shapes}, by {gap:.2g} of the largest output")
         worst = max(worst, gap)
+    assert session is not None
     return {given.name: given.shape for given in session.get_inputs()}, worst
+
+
+def _shapes(example: tuple[Tensor, ...]) -> str:
+    return " and ".join(str(list(tensor.shape)) for tensor in example)
 
 
 def _gap(found: list[np.ndarray], expected: list[np.ndarray]) -> float:

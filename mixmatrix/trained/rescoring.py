@@ -13,8 +13,10 @@ from mixmatrix.matrix.recording import log_metrics
 from mixmatrix.matrix.records import TAG, TRIAL
 from mixmatrix.matrix.scoring import score
 from mixmatrix.matrix.settings import is_decisive, task_class
+from mixmatrix.matrix.setups import describe_data
 from mixmatrix.matrix.validation import flattened
 from mixmatrix.tasks.cores import usable_cores
+from mixmatrix.tasks.data import DataInfo
 from mixmatrix.tasks.reading.cache import with_progress
 from mixmatrix.trained.loading import Saved
 
@@ -36,6 +38,7 @@ class Rescored(NamedTuple):
 
 def rescore(saved: Saved, overrides: Mapping[str, Any], data: str | None) -> Rescored:
     cls, (settings, info) = task_class(saved.checkpoint["task"]), saved.data(overrides, data)
+    is_own = _is_the_runs_data(saved, settings, info)
     device = torch.device(device_of(settings.train))
     task = saved.model(settings, info.facts).to(device).task
     with running(settings.train, settings.train.threads or usable_cores()), torch.no_grad():
@@ -50,10 +53,35 @@ def rescore(saved: Saved, overrides: Mapping[str, Any], data: str | None) -> Res
     before, after = (flattened(each.model_dump(mode="json")) for each in (saved.settings({}), settings))
     changes = {key: value for key, value in after.items() if value != before.get(key) and is_decisive(key)}
     notes = [*saved.warnings, *([f"{info.name} is {TRIAL}"] if info.sample else []), *info.notes]
-    if saved.record and info.fingerprint != saved.record.tags["data_fingerprint"]:
-        notes.insert(0, "this is not the data that the run was scored on; nothing checks that it was not trained on")
+    if not is_own:
+        notes.insert(0, "this may not be the data of the run, and nothing checks that the model was not trained on it")
     metric = cls.metric_for(settings)
     return Rescored(saved.title, info.name, info.scored_split, info.fingerprint, changes, metric, scores, notes)
+
+
+def _is_the_runs_data(saved: Saved, settings: Any, info: DataInfo) -> bool:
+    """Refuses settings that would cut another held-out part from it, since that could be one that was trained on."""
+    as_trained = saved.settings({"data.path": settings.data.path})
+    try:
+        before = info if settings == as_trained else describe_data(saved.checkpoint["task"], as_trained)
+    except UsageError:
+        return False
+    if saved.record is None:
+        is_own = settings.data.path == saved.checkpoint["settings"]["data"]["path"]
+    else:
+        is_own = _contents(before.fingerprint) == _contents(saved.record.tags["data_fingerprint"])
+    has_moved = _contents(info.fingerprint) != _contents(before.fingerprint)
+    if is_own and has_moved and any("held out" in note for note in info.notes):
+        raise UsageError(
+            f"{info.name} has no split of its own to score, and these settings can hold out another part than "
+            "training did; drop them, or give data with a val or test split"
+        )
+    return is_own
+
+
+def _contents(fingerprint: str) -> str:
+    """What follows a hyphen is of pretrained weights."""
+    return fingerprint.partition("-")[0]
 
 
 def record(saved: Saved, found: Rescored) -> None:

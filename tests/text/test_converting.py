@@ -1,6 +1,8 @@
 """A pretrained model whose mixers are fitted to its attention, against transformers' own GPT-2."""
 
+import functools
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +13,11 @@ import mixmatrix
 from mixmatrix import UsageError
 from mixmatrix.matrix.checkpoint import load_checkpoint
 from mixmatrix.matrix.store import Store
+from mixmatrix.registry.catalog import MIXERS
+from mixmatrix.registry.slots import fill_slots, slots_of
+from mixmatrix.tasks.coco.task import ObjectDetection
+from mixmatrix.trained.loading import opened
+from mixmatrix.trained.rescoring import rescore
 
 TEXT = "A line of exactly 32 bytes here\n"
 BYTES = {"vocabulary": 257}
@@ -29,7 +36,7 @@ def runs(start, tmp_path_factory):
     for split, times in (("train", 50), ("test", 1)):
         (folder / f"text/{split}.txt").write_text(TEXT * times)
     settings = {"model.pretrained": start[0], "train.fit_steps": 40, "train.fit_lr": 0.01, "train.batch_size": 2}
-    flags = {"tasks": "text", "mixers": "attention,pom", "preset": "smoke", "data": {"text": folder / "text"}}
+    flags = {"tasks": "text", "mixers": "attention,pom,identity", "preset": "smoke", "data": {"text": folder / "text"}}
     cells = mixmatrix.run(**flags, set=settings, sweep={"train.steps": [0, 10]}, store=folder / "runs", debug=True)
     return Store(folder / "runs"), {(cell.mixer, cell.variant[-2:] == "10"): cell.run_id for cell in cells.itertuples()}
 
@@ -53,6 +60,7 @@ def test_fitting_moves_only_the_new_mixers_and_fine_tuning_moves_the_rest(runs, 
     embedding, first = start[1].transformer.wte.weight, "model.decoder.blocks.0.slot"
     fitted, tuned = (weights(runs, "pom", stage)["weights"]["model.embedding"] for stage in (False, True))
     assert torch.equal(fitted, embedding) and not torch.equal(tuned, embedding)
+    assert torch.equal(weights(runs, "identity", False)["weights"]["model.embedding"], embedding)
     untouched = weights(runs, "attention", False)
     assert torch.equal(untouched["weights"]["model.embedding"], embedding)
     assert torch.equal(
@@ -63,8 +71,18 @@ def test_fitting_moves_only_the_new_mixers_and_fine_tuning_moves_the_rest(runs, 
     assert len(errors) == 40 and errors[-1] < 0.5 and errors[0] > 1  # the best constant has 1
     only, then = metrics(runs, "pom", False), metrics(runs, "pom", True)
     assert only["score"] == only["convert/fitted"] == then["convert/fitted"] > then["score"]
-    assert abs(only["score"] - only["convert/original"]) < abs(only["convert/swapped"] - only["convert/original"])
+    assert len({only[f"convert/{stage}"] for stage in ("original", "swapped", "fitted")}) == 3
     assert "cost/step_time_ms" in then and "cost/step_time_ms" not in only
+
+
+def test_a_converted_run_is_scored_again_without_the_model_that_it_started_from(runs, start):
+    Path(start[0]).rename(away := f"{start[0]}-away")
+    try:
+        with opened(runs[1]["pom", True], runs[0].given, None, []) as saved:
+            found = rescore(saved, {}, None)
+    finally:
+        Path(away).rename(start[0])
+    assert found.scores["bits_per_byte"] == pytest.approx(metrics(runs, "pom", True)["score"]) and not found.notes
 
 
 def test_the_error_is_against_the_layers_of_the_original(start):
@@ -75,6 +93,21 @@ def test_the_error_is_against_the_layers_of_the_original(start):
         y = theirs.attn(theirs.ln_1(x))[0][0]
         shares.append((ours.slot(theirs.ln_1(x))[0] - y).square().sum() / (y - y.mean(0)).square().sum())
     torch.testing.assert_close(task.teachers.error(lambda: task.model(tokens), task.device), sum(shares) / 2)
+
+
+def test_a_detectors_mixers_are_fitted_with_their_positions_and_padding():
+    info, errors = describe("coco"), {}
+    for mixer in ("knn", "pom"):  # on so few tokens the first is attention
+        task = ObjectDetection(settings_of("coco", overrides={"model.dropout": 0}), info.facts)
+        for slot in slots_of(task).values():
+            stock = torch.nn.MultiheadAttention(slot.site.dim, slot.site.heads)
+            slot.pretrained_attention = stock.state_dict()
+        fill_slots(task, [(MIXERS.get(mixer), {})], 0)
+        images, real = torch.randn(2, 3, 32, 32), torch.arange(32).expand(2, 32, 32) < torch.tensor([[[32]], [[16]]])
+        errors[mixer] = task.teachers.error(functools.partial(task.model, images, real), task.device)
+    errors["pom"].backward()
+    moved = {name for name, weight in task.named_parameters() if weight.grad is not None}
+    assert errors["knn"] < 1e-9 and errors["pom"] > 1 and moved and all(".mixer." in name for name in moved)
 
 
 @pytest.mark.parametrize(

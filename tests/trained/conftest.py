@@ -40,6 +40,6 @@ def command(runs, tmp_path, monkeypatch):
         store = [] if "--store" in line else ["--store", runs.store.given]
         result = CliRunner().invoke(app, [*shlex.split(line), *store], catch_exceptions=False)
         assert result.exit_code == status, result.output
-        return result.stderr if status else result.stdout
+        return result.output if status else result.stdout
 
     return invoke

@@ -78,7 +78,7 @@ def test_other_data_is_matched_by_class_name(runs, command):
     truth = torch.tensor([model.facts["classes"].index(file.parent.name) for file in files])
     loss = torch.nn.functional.cross_entropy(model(torch.cat([model.preprocess(file)[0] for file in files])), truth)
     found = json.loads(command("eval imagenet/pom/0 --data few --format json"))
-    assert found["scores"]["loss"] == pytest.approx(loss.item(), rel=1e-5) and "not the data" in found["notes"][0]
+    assert found["scores"]["loss"] == pytest.approx(loss.item(), rel=1e-5) and "not be the data" in found["notes"][0]
     shutil.copytree(files[0].parent, "few/train/cats")
     with pytest.raises(UsageError, match="the class 'cats', which the model was not trained on"):
         command("eval imagenet/pom/0 --data few")
@@ -92,7 +92,7 @@ def test_other_data_is_matched_by_class_name(runs, command):
         ("eval text/pom/0 --set model.contxt=4", "did you mean 'model.context'"),
         ("eval earth/pom/0 --set data.fold=2", "data.fold is fixed by training"),
         ("eval text/pom/1", "did you mean 'text/pom/0'"),
-        ("predict imagenet/pom/0 nothing.png", "nothing.png does not exist"),
+        ("eval text/pom/0 --set data.eval_bytes=9000", "can hold out another part than training did"),
         ("predict imagenet/pom/0 . --seed 1", "--seed is no option of imagenet"),
         ("export text/pom/0 -o model.txt", "should end in"),
         ("export text/pom/0 -o no/model.safetensors", "cannot be written"),
@@ -114,7 +114,35 @@ def test_labels_are_those_that_were_scored(runs, command):
 def test_a_bad_file_is_named_and_the_others_are_answered(command):
     Path("a.png").write_text("no picture")
     Image.new("RGB", (50, 30)).save("b.png")
-    assert "a.png cannot be read as an image" in command("predict imagenet/pom/0 a.png b.png", status=2)
+    printed = command("predict imagenet/pom/0 a.png nothing.png b.png", status=2)
+    assert "a.png cannot be read as an image" in printed and "nothing.png does not exist" in printed
+    assert '{"input": "b.png", "label"' in printed
+
+
+@pytest.mark.parametrize(
+    ("task", "given", "options", "cause"),
+    [
+        ("points", "a.pcd.bin", {}, "no scan of KITTI"),
+        ("nuscenes", "a.bin", {}, "no sweep of nuScenes"),
+        ("text", "caf\udce9", {}, "not valid Unicode"),
+        ("text", "a", {"temperature": -1}, "temperature must be from 0"),
+        ("text", "missing.txt", {}, "missing.txt does not exist"),
+    ],
+)
+def test_input_of_another_kind_is_refused(runs, command, task, given, options, cause):
+    for name in ("a.bin", "a.pcd.bin"):
+        np.ones(20, "<f4").tofile(name)
+    with pytest.raises(UsageError, match=cause):
+        (model := runs.load(task)).predict(*model.inputs_in(given), **options)
+
+
+def test_a_name_with_several_folds_must_say_which(command):
+    command(
+        "run --tasks earth --mixers identity --preset smoke --set data.fold=[1,2] --set train.steps=0 --debug --store f"
+    )
+    with pytest.raises(UsageError, match="several folds; name one: 'earth/identity/0, fold 1'"):
+        mixmatrix.load("earth/identity/0", store="f")
+    assert mixmatrix.load("earth/identity/0, fold 2", store="f").settings.data.fold == 2
 
 
 def test_boxes_are_those_of_the_results_file(runs):

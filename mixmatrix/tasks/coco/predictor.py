@@ -13,7 +13,7 @@ from mixmatrix.errors import Unsupported
 from mixmatrix.tasks.coco.batch import Batch, Truth, corners
 from mixmatrix.tasks.coco.picture import THRESHOLD
 from mixmatrix.tasks.data import DataInfo
-from mixmatrix.tasks.predictor import Predictor, require_known
+from mixmatrix.tasks.predictor import Predictor, require_known, require_options
 from mixmatrix.tasks.reading.images import SUFFIXES, open_image
 
 
@@ -34,6 +34,7 @@ class Detector(Predictor):
     @torch.no_grad()
     def predict(self, given: Any, *, threshold: float = THRESHOLD) -> dict[str, Any]:
         """A box is left, top, right and bottom, in pixels of the image as a viewer shows it."""
+        require_options(threshold=threshold)
         image, names = open_image(given), self.task.class_names
         scores, labels, boxes = (values[0].cpu().numpy() for values in self.task.model.detect(self._batch(image)))
         boxes = (boxes.clip(0, 1) * (image.size * 2)).round(2)

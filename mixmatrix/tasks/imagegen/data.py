@@ -42,7 +42,7 @@ class ImageGenData(TaskData):
         facts = {"clip": [1, *train[0][0].shape[-3:]], "reference": reference.key, "reference_images": reference.images}
         return replace(
             info,
-            fingerprint=digest(info.fingerprint, reference.key, coder and coder.fingerprint),
+            fingerprint=f"{info.fingerprint}-{digest(reference.key, coder and coder.fingerprint)}",
             splits={"train": train, info.scored_split: Numbered(held_out, score.samples)},
             facts={**info.facts, **facts},
             notes=[

@@ -14,7 +14,7 @@ from mixmatrix.tasks.nuscenes.classes import CLASSES
 from mixmatrix.tasks.nuscenes.keyframes import Cloud, Keyframes, is_finite, read_points
 from mixmatrix.tasks.nuscenes.picture import THRESHOLD
 from mixmatrix.tasks.nuscenes.tables import Index
-from mixmatrix.tasks.predictor import Predictor, existing
+from mixmatrix.tasks.predictor import Predictor, existing, require_options
 
 
 class LidarDetector(Predictor):
@@ -36,6 +36,7 @@ class LidarDetector(Predictor):
     @torch.no_grad()
     def predict(self, given: str | os.PathLike[str] | np.ndarray, *, threshold: float = THRESHOLD) -> dict[str, Any]:
         """In the LiDAR's frame, in metres, radians and seconds. A size is length, width and height."""
+        require_options(threshold=threshold)
         [points] = self.preprocess(given)
         boxes, scores, labels = (values[0].tolist() for values in self(points))
         objects = [
@@ -57,6 +58,8 @@ class LidarDetector(Predictor):
 
     def _read(self, path: Path) -> np.ndarray:
         """A key frame that lies in its data set gets the sweeps before it, as in training."""
+        if not path.name.lower().endswith(".pcd.bin") or not path.stat().st_size:
+            raise UsageError(f"{path} is no sweep of nuScenes, which is a .pcd.bin file with five numbers a point")
         place = Path(os.path.abspath(path))
         root, name = place.parent.parent.parent, "/".join(place.parts[-3:]).encode()
         for table in sorted(root.glob("v1.0-*/sample.json")):

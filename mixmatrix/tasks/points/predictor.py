@@ -50,6 +50,8 @@ class Segmenter(Predictor):
         return replace(info, facts=facts)
 
     def _read(self, path: Path) -> Cloud:
+        if not path.is_dir() and (path.suffix.lower() != ".bin" or path.name.lower().endswith(".pcd.bin")):
+            raise UsageError(f"{path} is no scan of KITTI, which is a .bin file with four numbers a point")
         cloud = Room(path).read(labelled=False) if path.is_dir() else read_scan(path)
         if cloud.features.shape[1] != self.facts["features"]:
             kinds = ("a room", "LiDAR scans") if path.is_dir() else ("a LiDAR scan", "rooms")

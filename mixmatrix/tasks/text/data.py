@@ -39,7 +39,7 @@ class TextData(TaskData):
         if start := settings.model.pretrained:
             check_gpt2(start, settings.model, tokenizer.size)
             fingerprint, notes = (
-                digest(fingerprint, file_digest(fetch(start))),
+                f"{fingerprint}-{file_digest(fetch(start))[:16]}",
                 [*notes, f"the model starts from {start}"],
             )
         return DataInfo(

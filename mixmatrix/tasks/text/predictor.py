@@ -1,6 +1,7 @@
 """The continuation of a text."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,14 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mixmatrix.tasks.predictor import Predictor, first_rows
-from mixmatrix.tasks.reading.sources import read_text
+from mixmatrix.errors import UsageError
+from mixmatrix.tasks.predictor import Predictor, existing, first_rows, require_options
+from mixmatrix.tasks.reading.sources import files_under, read_text
+from mixmatrix.tasks.text.documents import PLAIN_TEXT
 from mixmatrix.tasks.text.model import TEMPERATURE
 from mixmatrix.tasks.text.tokenizer import load_tokenizer
 
 
 class Writer(Predictor):
-    adjustable = ("context",)
+    adjustable, _only_at_the_start = ("context",), ("pretrained",)
     free_axes = {"tokens": {0: "batch", 1: "tokens"}}
 
     def __init__(self, task: Any) -> None:
@@ -28,6 +31,8 @@ class Writer(Predictor):
     def preprocess(self, given: str | Path) -> tuple[Tensor]:
         """A text, or the `Path` of one, as the start of a document. A long one keeps its end."""
         text = read_text(given, self.settings.data.encoding) if isinstance(given, Path) else given
+        if re.search("[\ud800-\udfff]", text):
+            raise UsageError("the prompt is not valid Unicode; give it as UTF-8")
         tokens = [self.tokenizer.end_of_text, *self.tokenizer.encode([text])[0].tolist()]
         return (torch.tensor([tokens[-self.settings.model.context :]], device=self.task.device),)
 
@@ -35,6 +40,7 @@ class Writer(Predictor):
         self, given: str | Path, *, length: int = 200, temperature: float = TEMPERATURE, seed: int = 0
     ) -> dict[str, Any]:
         """At most `length` tokens, up to the end of the document. A temperature of 0 takes the likeliest each time."""
+        require_options(length=length, temperature=temperature, seed=seed)
         prompt, stream = self.preprocess(given)[0][0].tolist(), torch.Generator(self.task.device).manual_seed(seed)
         written = self.task.model.generate(prompt, length, temperature, stream, stop=self.tokenizer.end_of_text)
         return {"text": self.tokenizer.decode(written)}
@@ -43,7 +49,12 @@ class Writer(Predictor):
         return (torch.randint(self.facts["vocabulary"], (batch, max(round(share * self.settings.model.context), 1))),)
 
     def inputs_in(self, typed: str) -> Sequence[str | Path]:
-        return [Path(typed) if os.path.isfile(typed) else typed]
+        if os.path.isdir(typed):
+            if not (files := files_under(Path(typed), PLAIN_TEXT)):
+                raise UsageError(f"{typed} is a folder with no text file")
+            return files
+        is_a_name = len(typed.split()) == 1 and os.path.splitext(typed)[1].lower() in PLAIN_TEXT
+        return [existing(typed) if is_a_name or os.path.isfile(typed) else typed]
 
     @classmethod
     def resized(cls, weights: dict[str, Any], trained: Any, settings: Any) -> dict[str, Any]:

@@ -45,6 +45,7 @@ def check_gpt2(source: str, model: GPTSettings, vocabulary: int) -> None:
         "dim": config["n_embd"],
         "heads": config["n_head"],
         "depth": config["n_layer"],
+        "mlp_ratio": (config.get("n_inner") or 4 * config["n_embd"]) / config["n_embd"],
         "context": min(config["n_positions"], model.context),
         "position_table": True,
     }

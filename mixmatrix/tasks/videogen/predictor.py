@@ -8,6 +8,7 @@ import torch
 
 from mixmatrix.errors import UsageError
 from mixmatrix.tasks.denoising.predictor import Generator, as_images
+from mixmatrix.tasks.predictor import require_options
 
 USUAL_FPS = 8
 
@@ -15,6 +16,7 @@ USUAL_FPS = 8
 class VideoGenerator(Generator):
     def predict(self, given: str, *, length: int = 0, seed: int = 0) -> dict[str, Any]:
         """`length` frames, by default as many as in training. They are streamed from the mixers' states."""
+        require_options(length=length, seed=seed)
         data, sampler = self.settings.data, self.task.sampler([self.condition(given)], [seed])
         length = length or data.frames
         blocks = -(-length * self.facts["clip"][0] // data.frames)
