@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo study test faults cluster lint docs install
+.PHONY: demo study test long faults cluster lint docs install
 
 demo: install
 	$(BIN)/mixmatrix run
@@ -11,7 +11,10 @@ study: install
 	$(BIN)/mixmatrix audit text/plga/0 --name study || [ $$? = 1 ]  # a verdict other than safe is a result too
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -m "not long"
+
+long: install
+	$(BIN)/pytest -n 2 --dist loadfile -m long
 
 faults: install
 	MIXMATRIX_KILLS=20 MIXMATRIX_OUTAGE=60 $(BIN)/pytest -s tests/survival/test_kills.py tests/survival/test_outages.py

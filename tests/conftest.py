@@ -12,9 +12,10 @@ torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_environment(tmp_path_factory):
-    """Keep the tests away from the user's cache and tracking server."""
-    os.environ["MIXMATRIX_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+def private_environment(tmp_path_factory, worker_id):
+    """Keep the tests away from the user's cache and tracking server. The workers of one run share a cache."""
+    own = tmp_path_factory.getbasetemp()
+    os.environ["MIXMATRIX_CACHE"] = str((own if worker_id == "master" else own.parent) / "shared-cache")
     os.environ["MIXMATRIX_WORK"] = str(tmp_path_factory.mktemp("work"))
     os.environ.pop("MLFLOW_TRACKING_URI", None)
 

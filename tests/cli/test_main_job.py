@@ -155,6 +155,7 @@ def test_bad_usage_gets_one_line_and_status_2(user, finished, command, message):
     assert (done.stdout, done.stderr.count("\n")) == ("", 1) and message in done.stderr
 
 
+@pytest.mark.long
 def test_an_interrupted_command_closes_its_runs_and_leaves_no_process(user, tmp_path):
     endless = (
         f"--preset smoke --tasks text --mixers pom --set train.steps=1e6 --set train.validations=1e5 --store {tmp_path}"

@@ -48,6 +48,7 @@ def test_with_the_published_weights_a_padded_batch_gives_transformers_outputs():
 
 
 @torch.no_grad()
+@pytest.mark.long
 def test_validation_on_real_images_gives_the_ap_of_transformers_and_pycocotools(tmp_path):
     real = reference("data/coco-mini")
     (tmp_path / "annotations").mkdir()

@@ -66,6 +66,7 @@ def test_a_mixer_keeps_its_own_initialisation_and_options():
 
 
 @needs_extra
+@pytest.mark.long
 def test_mmdetections_own_runner_trains_and_scores_it(tmp_path):
     root = write_coco(tmp_path / "coco")
     changes = {"work_dir": str(tmp_path), "train_cfg.max_epochs": 1, "model.mixer": {"name": "padre", "degree": 2}}
@@ -90,6 +91,7 @@ def test_mmdetections_own_runner_trains_and_scores_it(tmp_path):
 
 @needs_extra
 @pytest.mark.parametrize("from_file", [False, True])
+@pytest.mark.long
 def test_it_trains_as_a_cell(tmp_path, from_file):
     small_config().dump(tmp_path / "config.py")
     settings = {"model.mmdet": str(tmp_path / "config.py") if from_file else True, "train.batch_size": 3}

@@ -174,6 +174,7 @@ def test_every_mixer_gets_the_same_batches_and_spans(three_splits):
     torch.testing.assert_close(seen["noisy"], seen["identity"], atol=0, rtol=0)
 
 
+@pytest.mark.long
 def test_every_mixer_trains_with_the_whole_recipe_and_its_checkpoint_gives_its_score(three_splits, tmp_path):
     mixmatrix.register_mixer("noisy")(Noisy)
     recipe = {"train.sam": 0.05, "train.ema": 0.9, "train.keep_best": True, "train.validations": 2, "data.lines": 2}
@@ -205,6 +206,7 @@ def test_every_mixer_trains_with_the_whole_recipe_and_its_checkpoint_gives_its_s
     assert task.scores() == pytest.approx({name: run.data.metrics[f"test/{name}"] for name in ("cer", "wer", "loss")})
 
 
+@pytest.mark.long
 def test_real_iam_lines_can_be_overfitted():
     overrides = {"model.height": 32, "model.width": 512, "train.batch_size": 7, "train.steps": 300}
     settings = settings_of("handwriting", "quick", reference("data/iam-sample"), overrides)

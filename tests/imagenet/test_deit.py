@@ -13,6 +13,7 @@ from torchvision import transforms
 from mixmatrix import UsageError, list_mixers
 from mixmatrix.registry.seeding import reseed
 from mixmatrix.tasks.imagenet.data import ImageNetData
+from mixmatrix.tasks.imagenet.model import resized_positions
 from mixmatrix.tasks.imagenet.task import ImageClassification
 
 THOUSAND = {"classes": [str(number) for number in range(1000)]}
@@ -70,7 +71,7 @@ def test_other_image_shapes_resize_positions_from_the_true_grid(mixer):
         assert model(torch.randn(2, 3, *shape)).shape == (2, 10)
 
     model.positions.data[0, 1:] = torch.arange(4.0).repeat_interleave(8)[:, None]  # each token's row
-    rows = model._positions((6, 4))[0, 1:, 0].view(6, 4)
+    rows = resized_positions(model.positions, model.grid, (6, 4))[0, 1:, 0].view(6, 4)
     torch.testing.assert_close(rows, rows[:, :1].expand(6, 4))
     assert (rows[:, 0].diff() > 0).all()
 

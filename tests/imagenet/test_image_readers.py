@@ -239,7 +239,7 @@ def test_wrong_tables(tmp_path, columns, message):
     [
         ("eurosat-rgb", {"train": 2400, "val": 600}),
         ("tiny-imagenet-10", {"train": 3500, "val": 500}),
-        ("cifar10", {"train": 40000, "test": 5000}),
+        pytest.param("cifar10", {"train": 40000, "test": 5000}, marks=pytest.mark.long),
     ],
 )
 def test_real_data_sets_are_read_and_stay_on_disk(name, sizes):

@@ -59,6 +59,7 @@ def test_blocks_are_matched_within_two_percent(task, measure, tmp_path):
         assert len(outside) == 1
 
 
+@pytest.mark.long
 def test_what_matching_changed_is_logged_and_is_the_model_that_trained(run, store):
     natural = run(tasks="text", mixers="attention,plga")
     cells = run(tasks="text", mixers="attention,pom2024,plga", match="params").set_index("label")
@@ -155,6 +156,7 @@ def test_a_sweep_makes_rows_of_options_and_columns_of_settings(run, store, tmp_p
     assert "recall over the sweep" in store.artifact(holder, "report.html", None).read_text("utf-8")
 
 
+@pytest.mark.long
 def test_scaled_scores_and_a_margin_reach_the_store_and_the_report(store):
     line = (
         f"run --preset smoke --tasks recall --seeds 3 --set train.steps=150 --set train.lr=0.01 --store {store} --debug"

@@ -2,10 +2,9 @@
 
 import pytest
 import torch
-from mixer_helpers import READ_AHEAD, assert_same, build, mask_of, tokens
+from mixer_helpers import MAIN_THEN_LONG, READ_AHEAD, assert_same, build, mask_of, tokens
 
 from mixmatrix import Layout
-from mixmatrix.registry import builtin
 
 KEEP = mask_of("xxx...xxxxx", "x.xxxxxxxxx")
 
@@ -15,7 +14,7 @@ def forget_graphs():
     torch._dynamo.reset()
 
 
-@pytest.mark.parametrize("name", builtin.MIXERS)
+@pytest.mark.parametrize("name", MAIN_THEN_LONG)
 def test_with_padding_and_gradients(name):
     mixer, x = build(name, causal=name not in READ_AHEAD), tokens(2, 11).requires_grad_()
     results = []
@@ -26,7 +25,7 @@ def test_with_padding_and_gradients(name):
     assert_same(*results, 1e-6)
 
 
-@pytest.mark.parametrize("name", builtin.MIXERS)
+@pytest.mark.parametrize("name", MAIN_THEN_LONG)
 @torch.no_grad()
 def test_on_a_grid_and_in_a_stream(name):
     mixer, x, layout = build(name, grid_dims=2, adapt=True), tokens(2, 11), Layout(grid=(2, 5), prefix=1)

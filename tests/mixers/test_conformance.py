@@ -1,8 +1,9 @@
 """Every built-in, and each form that an option gives it, keeps the rules and measures as its paper says."""
 
 import pytest
+from mixer_helpers import MAIN_THEN_LONG
 
-from mixmatrix import check_mixer, list_mixers, mixer_checks
+from mixmatrix import check_mixer, mixer_checks
 
 D, d = 32, 16  # the width and the head's, which `check_mixer` uses
 # Reach, permutation equivariance, and numbers in the state. A stream that has to count its tokens holds one more.
@@ -43,7 +44,7 @@ FORMS = [
 ]
 
 
-@pytest.mark.parametrize("name", list_mixers())
+@pytest.mark.parametrize("name", MAIN_THEN_LONG)
 def test_a_built_in_passes_and_is_measured(name):
     measured, (reach, equivariant, state) = check_mixer(name).measured, MEASURED[name]
     assert measured["reach"].startswith(reach) and measured["permutation equivariant"] == equivariant
@@ -57,6 +58,7 @@ def test_a_built_in_passes_and_is_measured(name):
 
 
 @pytest.mark.parametrize(("name", "options"), FORMS, ids=str)
+@pytest.mark.long
 def test_another_form_passes(name, options):
     for check in mixer_checks(name, **options):
         check()

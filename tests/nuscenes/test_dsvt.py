@@ -187,6 +187,7 @@ def test_a_broken_model_gives_nan_and_no_score(clean_mini, preset):
         assert task.loss(batch).isnan() and math.isnan(task.scores()["nds"])
 
 
+@pytest.mark.long
 def test_the_paper_recipe_takes_a_step_on_the_real_sweep():
     task, data = load("paper", reference("data/nuscenes-one-frame"), ONE_FRAME | {"train.steps": 1})
     before = {name: weight.clone() for name, weight in task.named_parameters()}
@@ -195,6 +196,7 @@ def test_the_paper_recipe_takes_a_step_on_the_real_sweep():
     assert all(not torch.equal(weight, before[name]) for name, weight in task.named_parameters() if weight.ndim > 1)
 
 
+@pytest.mark.long
 def test_the_published_head_learns_a_sample(clean_mini):
     task, data = load("smoke", clean_mini, {"model.dim": 32})
     batch = data.collate([data.transform(data.info.splits["val"][1], False)])

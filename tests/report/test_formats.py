@@ -17,7 +17,7 @@ from task_helpers import settings_of
 from typer.testing import CliRunner
 
 from mixmatrix.cli.main import app
-from mixmatrix.matrix.setups import _departures
+from mixmatrix.matrix.settings import departures
 from mixmatrix.matrix.validation import flattened
 from mixmatrix.report.charts import pareto_front
 from mixmatrix.report.published import published_for
@@ -158,6 +158,6 @@ def test_published_figures_stand_only_beside_runs_of_the_same_protocol(overrides
     [run] = runs(
         "attention", [0.7], "imagenet", preset="paper", samples={"train": 1_281_167, "val": 50_000}, params=params
     )
-    run = replace(run, departures=_departures(settings, "paper", "imagenet"), **fields)
+    run = replace(run, departures=departures(settings, "paper", "imagenet"), **fields)
     found = published_for(compared([run]).places["attention", "imagenet"])
     assert (found and found.value) == value

@@ -26,6 +26,7 @@ def calm(tmp_path_factory):
     return store
 
 
+@pytest.mark.long
 def test_a_server_that_is_away_loses_nothing_and_its_password_stays_secret(calm, tmp_path):
     port, log, backend = free_port(), tmp_path / "log", f"sqlite:///{tmp_path}/server.db"
     (tmp_path / "server.db").write_bytes((calm / "mlflow.db").read_bytes())  # which spares it the making of one
@@ -53,6 +54,7 @@ def test_credentials_in_any_form(uri):
     assert "host" in str(Store(uri))
 
 
+@pytest.mark.long
 def test_a_full_disk_is_waited_out(calm, tmp_path):
     (disk := tmp_path / "disk").mkdir()
     mount = [

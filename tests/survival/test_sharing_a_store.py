@@ -121,6 +121,7 @@ def test_spare_checkpoints_are_bounded_and_nothing_else_is_touched(run, store):
     assert (store.work / "mine").exists()
 
 
+@pytest.mark.long
 def test_four_commands_at_once_on_a_new_store_train_each_cell_once(tmp_path):
     flags = {"preset": "smoke", "tasks": "recall", "mixers": "pom,identity", "seeds": 2, "store": tmp_path / "runs"}
     works = [Work(functools.partial(run_as_work, flags), tmp_path / f"{number}.log") for number in range(4)]

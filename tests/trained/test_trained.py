@@ -278,6 +278,7 @@ print(sys.modules["mixmatrix"].__file__)
 """
 
 
+@pytest.mark.long
 def test_a_plugins_run_travels_with_its_source_and_a_wrong_graph_is_not_kept(command):
     Path("mine.py").write_text(PLUGIN)
     command("run --plugin mine.py --mixers mine --tasks imagenet --preset smoke --debug --store own")
