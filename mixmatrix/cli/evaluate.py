@@ -11,9 +11,9 @@ from mixmatrix.trained.loading import Saved
 from mixmatrix.trained.rescoring import record, rescore
 
 
-def eval_command(saved: Saved, overrides: Mapping[str, Any], data: str | None, format: str) -> int:
+def eval_command(saved: Saved, overrides: Mapping[str, Any], data: str | None, whole: bool, format: str) -> int:
     """Returns the exit status."""
-    found = rescore(saved, overrides, data)
+    found = rescore(saved, overrides, data, whole)
     scores = {name: value if math.isfinite(value) else None for name, value in found.scores.items()}
     if format == "json":
         print(json.dumps(found._asdict() | {"scores": scores, "score": scores[found.metric]}, indent=2))

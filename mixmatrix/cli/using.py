@@ -18,6 +18,7 @@ Changes = Annotated[list[str] | None, option("KEY=VALUE", "As in model.image_siz
 def evaluate(
     run: Run,
     data: OtherData = None,
+    whole: Annotated[bool, typer.Option("--whole", help="Score all of data that has no splits.")] = False,
     settings: Changes = None,
     format: Annotated[Literal["table", "json"], typer.Option()] = "table",
     name: Latest = None,
@@ -29,7 +30,7 @@ def evaluate(
     from mixmatrix.trained.loading import opened
 
     with opened(run, store, name, plugins or []) as saved:
-        raise typer.Exit(eval_command(saved, _changes(settings), data, format))
+        raise typer.Exit(eval_command(saved, _changes(settings), data, whole, format))
 
 
 @app.command()

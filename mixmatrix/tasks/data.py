@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from pytorch_lightning import LightningDataModule
@@ -15,6 +15,9 @@ from mixmatrix.tasks.cores import usable_cores
 PREVIEW_SAMPLES = 16
 HOLD_OUT_EVERY = 5  # where no validation split is given
 MOST_HELD_OUT = 5000  # for tuning
+SCORED_WHOLE = "all of it is scored"
+
+Part = TypeVar("Part")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +43,14 @@ class DataInfo:
     @property
     def scored_split(self) -> str:
         return "test" if "test" in self.splits else "val"
+
+
+def scored_whole(splits: Mapping[str, Part], notes: list[str]) -> dict[str, Part]:
+    """For `eval --whole`: data with no splits is its own test split. Nothing reads the training split."""
+    if len(splits) > 1:
+        raise UsageError("--whole is for data with no splits; drop it, or give the folder or file of one split")
+    notes.append(SCORED_WHOLE)
+    return {"train": splits["train"], "test": splits["train"]}
 
 
 def held_out_count(samples: int) -> int:

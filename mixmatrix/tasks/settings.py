@@ -39,6 +39,7 @@ class DataSettings(Section):
     sample: bool = False  # with no path, use the task's sample data
     encoding: str = "utf-8-sig"  # of text and label files; this one is UTF-8 with or without a byte-order mark
     workers: NonNegativeInt = 0  # loader processes, at most one a core
+    _is_scored_whole: bool = False  # set by `eval --whole`; no setting, so that no run can score what it trains on
 
     @field_validator("encoding")
     @classmethod

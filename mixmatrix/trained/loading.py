@@ -78,10 +78,11 @@ class Saved:
             assign(values, key, value)
         return validated(cls.Settings, values, task)
 
-    def data(self, overrides: Mapping[str, Any], path: str | None) -> tuple[Any, DataInfo]:
+    def data(self, overrides: Mapping[str, Any], path: str | None, whole: bool = False) -> tuple[Any, DataInfo]:
         """The settings, and the run's own data or that at `path`, as the model must see it."""
         task = self.checkpoint["task"]
         settings = self.settings({**overrides, **({"data.path": path.removeprefix(f"{task}=")} if path else {})})
+        settings.data._is_scored_whole = whole
         try:
             info = describe_data(task, settings)
         except UsageError as error:

@@ -13,7 +13,7 @@ from PIL import ExifTags, Image
 
 from mixmatrix.errors import UsageError
 from mixmatrix.tasks.coco.batch import Truth
-from mixmatrix.tasks.data import HOLD_OUT_EVERY, DataInfo
+from mixmatrix.tasks.data import HOLD_OUT_EVERY, DataInfo, scored_whole
 from mixmatrix.tasks.reading.cache import cached, digest, with_progress
 from mixmatrix.tasks.reading.images import UNREADABLE, EncodedImages, decode
 from mixmatrix.tasks.reading.sources import Source
@@ -58,8 +58,13 @@ class AnnotatedImages:
 def describe_annotated(
     source: Source, listings: Mapping[str, Listed], skip_corrupt: bool, notes: list[str]
 ) -> DataInfo:
-    splits = {split: _checked(split, listed, skip_corrupt, notes) for split, listed in listings.items()}
-    if len(splits) == 1:
+    splits = {
+        split: _checked("test" if source.is_scored_whole else split, listed, skip_corrupt, notes)
+        for split, listed in listings.items()
+    }
+    if source.is_scored_whole:
+        splits = scored_whole(splits, notes)
+    elif len(splits) == 1:
         whole = splits["train"]
         if len(whole) < HOLD_OUT_EVERY:
             raise UsageError(f"{source.name} has too few images to hold a fifth out; add some, or a val split")
@@ -77,7 +82,7 @@ def describe_annotated(
                 f"the {split} split of {source.name} has no objects, crowd regions aside; add annotations to "
                 f"{part.listed.title}"
             )
-        if split != "train" and (copies := np.isin(part.hashes[part.rows], trained_on).sum()):
+        if part is not splits["train"] and (copies := np.isin(part.hashes[part.rows], trained_on).sum()):
             notes.append(f"{split} images that are exact copies of training images: {copies}")
 
     categories = _merged_categories(listings)

@@ -38,7 +38,7 @@ def read_eopatches(root: Path, data: SeriesSettings) -> Found:
             )
 
     notes = []
-    if len(groups) == 1 and len(folders) < HOLD_OUT_EVERY:
+    if len(groups) == 1 and len(folders) < HOLD_OUT_EVERY and not data._is_scored_whole:
         groups = _cut(groups["train"])
         notes.append("no validation split was given, so the bottom fifth of each scene is held out")
     if data.clouds is None and (masks := _arrays(folders[0] / MASKS, strict=False)):

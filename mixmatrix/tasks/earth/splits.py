@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mixmatrix.errors import UsageError
-from mixmatrix.tasks.data import HOLD_OUT_EVERY, DataInfo
+from mixmatrix.tasks.data import HOLD_OUT_EVERY, DataInfo, scored_whole
 from mixmatrix.tasks.earth.eopatches import read_eopatches
 from mixmatrix.tasks.earth.pastis import find_pastis, folds_by_split, read_pastis
 from mixmatrix.tasks.earth.scenes import Area, Found
@@ -29,7 +29,9 @@ def describe_series(source: Source, settings: EarthSettings) -> DataInfo:
     names = _classes(everything, found)
     notes = list(found.notes)
 
-    if found.has_folds:
+    if source.is_scored_whole:
+        splits = scored_whole(groups, notes)
+    elif found.has_folds:
         folds = folds_by_split(settings.data.fold)
         splits = {split: [pair for fold in own for pair in groups[fold]] for split, own in folds.items()}
     elif len(groups) == 1:
@@ -51,9 +53,10 @@ def describe_series(source: Source, settings: EarthSettings) -> DataInfo:
     windows = {split: _windows(split, part, settings) for split, part in splits.items()}
     notes += _whole_set_notes(everything, settings)
     prefix = f"fold {settings.data.fold}: " if found.has_folds else ""
-    notes += [prefix + note for note in _split_notes(splits, names, settings)]
-    if not found.has_folds and settings.data.protocol == "whole":
-        notes.append(_baseline(splits, names))
+    if not source.is_scored_whole:
+        notes += [prefix + note for note in _split_notes(splits, names, settings)]
+        if not found.has_folds and settings.data.protocol == "whole":
+            notes.append(_baseline(splits, names))
 
     contents = {key: [_contents(pair) for pair in group] for key, group in groups.items()}
     given = [table.tolist() for table in (found.statistics or {}).values()]

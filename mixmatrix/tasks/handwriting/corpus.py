@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from mixmatrix.errors import UsageError
-from mixmatrix.tasks.data import HOLD_OUT_EVERY, DataInfo
+from mixmatrix.tasks.data import HOLD_OUT_EVERY, DataInfo, scored_whole
 from mixmatrix.tasks.handwriting.layouts import find_lines
 from mixmatrix.tasks.handwriting.lines import Lines, Place
 from mixmatrix.tasks.handwriting.settings import FRAME, HandwritingSettings
@@ -58,7 +58,9 @@ def describe_lines(source: Source, settings: HandwritingSettings) -> DataInfo:
     for split in ("train", *lines):
         if not lines.get(split):
             raise UsageError(f"{source.name} has no {split} line with both an image and a transcript")
-    if len(lines) == 1:
+    if source.is_scored_whole:
+        lines, found["test"] = scored_whole(lines, notes), found["train"]
+    elif len(lines) == 1:
         lines["train"], lines["val"] = _hold_out(lines["train"], notes)
         found["val"] = found["train"]
 
@@ -69,8 +71,9 @@ def describe_lines(source: Source, settings: HandwritingSettings) -> DataInfo:
     }
     alphabet = sorted({character for index in range(len(splits["train"])) for character in splits["train"].text(index)})
     for split, samples in splits.items():
-        _count_too_long(samples, split, settings, notes)
-        if split != "train":
+        if split != "train" or not source.is_scored_whole:
+            _count_too_long(samples, split, settings, notes)
+        if lines[split] is not lines["train"]:
             _compare_with_training(samples, split, lines["train"], set(alphabet), notes)
     if settings.data.lines > 1:
         _note_joining(source, splits["train"], settings.data.lines, notes)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from PIL import Image
 
-from mixmatrix.tasks.data import HOLD_OUT_EVERY, DataInfo
+from mixmatrix.tasks.data import HOLD_OUT_EVERY, DataInfo, scored_whole
 from mixmatrix.tasks.reading.cache import digest
 from mixmatrix.tasks.reading.class_folders import Found, read_class_folders
 from mixmatrix.tasks.reading.class_tables import read_class_tables
@@ -50,13 +50,15 @@ def describe_labelled_images(source: Source, data: LabelledImageSettings) -> Dat
         if len(corrupt := np.flatnonzero(hashes == UNREADABLE)):
             notes.append(f"corrupt {split} images left out: {len(corrupt)}, such as {images.name(int(corrupt[0]))}")
 
-    if len(splits) == 1:
+    if source.is_scored_whole:
+        splits = scored_whole(splits, notes)
+    elif len(splits) == 1:
         everything = splits["train"]
         held_out = np.arange(1, len(everything) + 1) % HOLD_OUT_EVERY == 0
         splits = {"train": everything.subset(~held_out), "val": everything.subset(held_out)}
         notes.append("no validation split was given, so a fifth of each class is held out")
-    for split in sorted(splits.keys() - {"train"}):
-        if copies := np.isin(splits[split].hashes, splits["train"].hashes).sum():
+    for split, part in sorted(splits.items()):
+        if part is not splits["train"] and (copies := np.isin(part.hashes, splits["train"].hashes).sum()):
             notes.append(f"{split} images that are exact copies of training images: {copies}")
 
     contents = {split: (part.hashes.tobytes(), part.labels.tobytes()) for split, part in sorted(splits.items())}

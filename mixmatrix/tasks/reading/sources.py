@@ -30,6 +30,7 @@ class Source:
     name: str
     path: Path | None  # None for a data set on the Hugging Face Hub, whose id is `name`
     sample: bool = False
+    is_scored_whole: bool = False
 
 
 def locate(data: DataSettings, sample_name: str, build_sample: Callable[[], Path]) -> Source:
@@ -41,10 +42,10 @@ def locate(data: DataSettings, sample_name: str, build_sample: Callable[[], Path
     if path.is_file() and path.suffix.lower() in _ARCHIVE_SUFFIXES:
         raise UsageError(f"{path} is packed; unpack it, and give what it holds")
     if path.exists():
-        return Source(path.name, path)
+        return Source(path.name, path, is_scored_whole=data._is_scored_whole)
     hub = _HUB_ID.fullmatch(data.path)
     if hub and not Path(hub["owner"]).exists() and path.suffix not in _DATA_SUFFIXES:
-        return Source(data.path, None)
+        return Source(data.path, None, is_scored_whole=data._is_scored_whole)
     raise UsageError(
         f"{path} does not exist; give a folder, a file or, if the task reads the Hugging Face Hub, OWNER/NAME"
     )

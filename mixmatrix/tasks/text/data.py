@@ -4,12 +4,12 @@ from pathlib import Path
 
 from mixmatrix.errors import UsageError
 from mixmatrix.tasks.batches import Samples
-from mixmatrix.tasks.data import DataInfo, TaskData, held_out_count
+from mixmatrix.tasks.data import DataInfo, TaskData, held_out_count, scored_whole
 from mixmatrix.tasks.reading.cache import cached, digest, file_digest
 from mixmatrix.tasks.reading.sources import files_under, locate
 from mixmatrix.tasks.reading.weights import fetch
 from mixmatrix.tasks.text import shards
-from mixmatrix.tasks.text.documents import open_corpus
+from mixmatrix.tasks.text.documents import Corpus, open_corpus
 from mixmatrix.tasks.text.pretrained import check_gpt2
 from mixmatrix.tasks.text.questions import read_questions
 from mixmatrix.tasks.text.settings import TextSettings
@@ -28,6 +28,9 @@ class TextData(TaskData):
             corpus = shards.read_shards(source.path, files, tokenizer, data)
         else:
             documents = open_corpus(source, data)
+            if source.is_scored_whole:
+                notes = list(documents.notes)
+                documents = Corpus(scored_whole(documents.splits, notes), (documents.stamp, "whole"), tuple(notes))
             tokenizer = load_tokenizer(data.tokenizer)
             corpus = tokenise(documents, tokenizer, data)
         for split, size in corpus.scored_bytes.items():

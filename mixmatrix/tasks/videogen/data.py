@@ -10,7 +10,7 @@ import torch
 
 from mixmatrix.errors import UsageError
 from mixmatrix.tasks.batches import Samples
-from mixmatrix.tasks.data import HOLD_OUT_EVERY, DataInfo, TaskData
+from mixmatrix.tasks.data import HOLD_OUT_EVERY, DataInfo, TaskData, scored_whole
 from mixmatrix.tasks.denoising.autoencoder import Autoencoder, latent_from, load_autoencoder
 from mixmatrix.tasks.denoising.conditions import caption_length, text_encoder
 from mixmatrix.tasks.denoising.frozen import device_for_caches, weights_digest
@@ -55,7 +55,8 @@ class VideoGenData(TaskData):
         videos = sorted(_usable(videos, cuts, settings.data, notes), key=lambda v: (v.text, cuts[v.path].digest))
         if not captioned:
             facts["classes"] = _classes(videos)
-        parts = _splits(videos, rows, cuts, facts.get("classes"), notes)
+        parts = _splits(videos, rows, cuts, facts.get("classes"))
+        parts = scored_whole(parts, notes) if source.is_scored_whole else _with_held_out(parts, notes)
         contents = sorted((video.split, video.text, cuts[video.path].digest) for video in videos)
         held_out = {name: _scored(name, part, notes) for name, part in parts.items() if name != "train"}
         return DataInfo(
@@ -120,7 +121,7 @@ def _classes(videos: Sequence[Video]) -> list[str]:
 
 
 def _splits(
-    videos: Sequence[Video], rows: Rows, cuts: Mapping[Path, Cut], classes: Sequence[str] | None, notes: list[str]
+    videos: Sequence[Video], rows: Rows, cuts: Mapping[Path, Cut], classes: Sequence[str] | None
 ) -> dict[str, Clips]:
     labels = {name: label for label, name in enumerate(classes or ())}
     groups: dict[str, int] = {}
@@ -132,9 +133,12 @@ def _splits(
         listed += [(cut.first_row + clip, condition, group, video.split) for clip in range(cut.clips)]
     chosen, conditions, numbers, names = zip(*listed, strict=True)
     everything = Clips(rows, np.array(chosen), np.array(conditions, dtype=object), np.array(numbers))
-    parts = {name: everything.where(np.array(names) == name) for name in sorted(set(names))}
+    return {name: everything.where(np.array(names) == name) for name in sorted(set(names))}
+
+
+def _with_held_out(parts: dict[str, Clips], notes: list[str]) -> dict[str, Clips]:
     if len(parts) == 1:
-        parts["train"], parts["val"] = everything.parted(HOLD_OUT_EVERY)
+        parts["train"], parts["val"] = parts["train"].parted(HOLD_OUT_EVERY)
         notes.append("no validation split was given, so a fifth of the videos is held out")
     for name in sorted(parts.keys() - {"train"}):
         if shared := np.isin(parts[name].groups, parts["train"].groups).sum():
