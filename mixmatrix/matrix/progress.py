@@ -20,6 +20,10 @@ def say(message: str) -> None:
         _console.print(message)
 
 
+def spinner(message: str, live: bool) -> contextlib.AbstractContextManager[object]:
+    return _console.status(message) if live and _console.is_terminal else contextlib.nullcontext()
+
+
 class Board:
     def __init__(self, cells: int) -> None:
         self.bars = Progress(

@@ -20,7 +20,7 @@ from mixmatrix.matrix.liveness import close_dead_runs
 from mixmatrix.matrix.plan import plan
 from mixmatrix.matrix.problems import with_every_problem
 from mixmatrix.matrix.processes import Work, run_works
-from mixmatrix.matrix.progress import say
+from mixmatrix.matrix.progress import say, spinner
 from mixmatrix.matrix.records import CURRENT, TAG, Record, as_records, read_records
 from mixmatrix.matrix.spec import Matrix, read_matrix
 from mixmatrix.matrix.store import Store
@@ -139,7 +139,8 @@ class Runner:
                     raise UsageError(f"{keys[index][0]}: {event.reason}")
                 fits[keys[index]] = Fit(replace(event, stopped=False), works[index].log)
 
-        run_works(works, handle, None if self.debug else len(lanes.gpus))
+        with spinner(f"checking and sizing {len(works)} models", live=not self.debug):
+            run_works(works, handle, None if self.debug else len(lanes.gpus))
         return fits
 
     def _set_current_runs(self) -> list[str]:
