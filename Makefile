@@ -9,6 +9,8 @@ demo: install
 study: install
 	$(BIN)/mixmatrix run studies/first.yaml
 	$(BIN)/mixmatrix audit text/plga/0 --name study || [ $$? = 1 ]  # a verdict other than safe is a result too
+	$(BIN)/mixmatrix report --name study -o mixmatrix-runs/study.json
+	$(BIN)/python studies/plot.py mixmatrix-runs/study.json mixmatrix-runs/study.png
 
 test: install
 	$(BIN)/pytest -n 2 --dist loadfile -m "not long"
