@@ -17,7 +17,7 @@ def draw(axes: Axes, cells: pd.DataFrame, labels: list[str]) -> None:
         axes.axvline(means[label], color="grey", linestyle=style, linewidth=1, label=f"{label}'s mean")
     axes.scatter(cells.score, cells.label.map(labels.index), s=22, alpha=0.6, linewidths=0, label="a seed", zorder=2)
     axes.scatter(means[labels], range(len(labels)), marker="|", s=160, color="black", label="the mean")
-    axes.set_title(f"{first.task}: {first.dataset}" + " (sample data)" * bool(first.sample_data), fontsize=10)
+    axes.set_title(f"{first.task}: {first.dataset}", fontsize=10)
     axes.set(xlabel=first.metric, yticks=range(len(labels)), yticklabels=labels, ylim=(len(labels) - 0.5, -0.5))
     axes.xaxis.set_inverted(not first.higher_is_better)
 
