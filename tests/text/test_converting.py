@@ -79,7 +79,7 @@ def test_a_converted_run_is_scored_again_without_the_model_that_it_started_from(
     Path(start[0]).rename(away := f"{start[0]}-away")
     try:
         with opened(runs[1]["pom", True], runs[0].given, None, []) as saved:
-            found = rescore(saved, {}, None)
+            found = rescore(saved, {}, None, whole=False)
     finally:
         Path(away).rename(start[0])
     assert found.scores["bits_per_byte"] == pytest.approx(metrics(runs, "pom", True)["score"]) and not found.notes
