@@ -88,7 +88,7 @@ def standings_of(places: Places, rows: Sequence[str], scales: Mapping[str, Scale
             ahead = weighted_estimate([np.array([a[seed] - b[seed] for seed in b]) for a, b in pairs], weights)
             mean = float(np.dot(weights, [ours.mean() for ours, _ in values]))
             standing.scaled = Estimate(mean, None if row == baseline else ahead.half_width)
-            if row != baseline:
+            if row != baseline and min(len(theirs) for _, theirs in values) >= FEWEST_SEEDS:  # one pair says 0 or 1
                 standing.improvement = float(np.dot(weights, [probability_of_improvement(*pair) for pair in values]))
             standing.lost = sum(len(places[row, column].lost_seeds) for column in scales)
         standings.append(standing)

@@ -142,6 +142,14 @@ def test_tasks_meet_on_a_scale_from_the_control_to_the_baseline():
     assert standing(report, "mine").improvement == pytest.approx(np.mean(chances))
 
 
+@pytest.mark.parametrize(("seeds", "chance"), [(1, None), (2, None), (3, 1.0)])
+def test_a_chance_of_beating_the_baseline_needs_as_many_seeds_as_a_verdict(seeds, chance):
+    scores = {"attention": BASE, "identity": CONTROL, "mine": [2.0, 2.1, 2.2]}
+    report = compared(*(runs(label, own[:seeds]) for label, own in scores.items()))
+    assert (standing(report, "mine").rank, standing(report, "mine").improvement) == (1, chance)
+    assert ("chance of beating attention" in str(further_sheets(report))) == bool(chance)
+
+
 def test_lost_seeds_are_counted_and_cost_the_verdict():
     report = two_tasks(
         runs("shaky", [1.2, "diverged", 1.2, "failed"]), runs("shaky", 10 - np.array(BASE), "u", higher_is_better=False)
