@@ -22,6 +22,7 @@ from mixmatrix.matrix.store import Store
 from mixmatrix.matrix.work.attempt import Attempt
 from mixmatrix.matrix.work.folder import CellFolder
 from mixmatrix.registry.builtin import CORE_TASKS
+from mixmatrix.tasks.optimizer import build_optimizer
 
 STEPS, ROUNDS, SEEDS = 200, 3, 5
 
@@ -30,7 +31,7 @@ def bare_loop(cell: Cell, emit: Emit) -> Outcome:
     """The same model, batches and optimiser, with no Lightning, seeding, schedule or logging."""
     task, info = build(cell, live=False)
     settings = task.settings.train
-    optimizer = torch.optim.AdamW(task.parameters(), settings.lr, fused=True)
+    optimizer = build_optimizer(task, settings, task.lr_scale, may_fuse=True)
     with running(settings, 1):
         for step, batch in enumerate(task.Data(task.settings, info, 0).train_dataloader(), start=1):
             optimizer.zero_grad()

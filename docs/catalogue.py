@@ -86,7 +86,8 @@ def table(headings: list[str], rows: list[list[str]]) -> str:
 def section(name: str) -> str:
     plugin = MIXERS.get(name)
     about, _, arguments = inspect.cleandoc(plugin.cls.__doc__ or "").partition("\n\nArgs:\n")
-    meaning = dict(line.strip().removesuffix(".").split(": ", 1) for line in arguments.splitlines())
+    entries = re.sub(r"\n {8}", " ", arguments).splitlines()  # a deeper indent continues an entry
+    meaning = dict(entry.strip().removesuffix(".").split(": ", 1) for entry in entries)
     options = [
         [f"`{key}`", f"`{option.default!r}`", meaning[key].replace("|", r"\|")]
         for key, option in declared_options(plugin).items()

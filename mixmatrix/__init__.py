@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from mixmatrix.errors import CheckFailed, Unsupported, UsageError
     from mixmatrix.mixers.base import Capabilities, Mixer
     from mixmatrix.mixers.layout import Layout
+    from mixmatrix.mixers.needs import TrainingNeeds
     from mixmatrix.mixers.site import Site
     from mixmatrix.registry.catalog import list_mixers, register_mixer, register_task
     from mixmatrix.registry.checks.suite import check_mixer, mixer_checks
@@ -39,6 +40,7 @@ __all__ = [
     "Task",
     "TaskData",
     "TaskSettings",
+    "TrainingNeeds",
     "Unsupported",
     "UsageError",
     "check_mixer",
@@ -58,6 +60,7 @@ _EXPORTS = {
     "errors": ["CheckFailed", "Unsupported", "UsageError"],
     "mixers.base": ["Capabilities", "Mixer"],
     "mixers.layout": ["Layout"],
+    "mixers.needs": ["TrainingNeeds"],
     "mixers.site": ["Site"],
     "registry.catalog": ["list_mixers", "register_mixer", "register_task"],
     "registry.checks.suite": ["check_mixer", "mixer_checks"],

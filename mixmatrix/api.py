@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mixmatrix.matrix.runner import prepared
+from mixmatrix.report.auto_seeds import run_matrix
 from mixmatrix.report.publishing import publish
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ def run(
     mixers: str | Sequence[str | Mapping[str, Any]] | None = None,
     tasks: str | Sequence[str] | None = None,
     preset: str | None = None,
-    seeds: int | None = None,
+    seeds: int | str | None = None,
     plugins: Sequence[PathLike] = (),
     data: Mapping[str, PathLike] | None = None,
     set: Mapping[str, Any] | None = None,
@@ -36,6 +37,7 @@ def run(
     timeout: str | None = None,
     executor: str | None = None,
     slurm: Mapping[str, Any] | None = None,
+    claim: bool | None = None,
 ) -> "pandas.DataFrame":
     """Run a matrix as `mixmatrix run` does, and return a row for each cell.
 
@@ -62,9 +64,10 @@ def run(
         "timeout": timeout,
         "executor": executor,
         "slurm": slurm,
+        "claim": claim,
     }
     with prepared(matrix, flags, debug) as runner:
-        records = runner.run()
+        records = run_matrix(runner)
     publish(runner.store, runner.matrix.experiment, runner.matrix.baseline)
 
     import pandas

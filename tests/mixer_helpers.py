@@ -48,6 +48,7 @@ class Recurrent(nn.Module):
 
 VARIANTS = {
     "attention-rotary": ("attention", {"rotary": True}),
+    "attention-present-day": ("attention", {"rotary_positions": True, "normalised_qk": True}),
     "pom-rotary": ("pom", {"rotary": True, "gate_heads": 4, "groups": 2, "out_bias": True, "degree": 3}),
     "padre-3": ("padre", {"degree": 3, "norm": True, "out_proj": True}),
     "padre-rational": ("padre", {"rational": True}),
@@ -56,7 +57,7 @@ VARIANTS = {
     "relu": ("enhanced", {"multiscale": False}),
 }
 BUILT_IN = [*builtin.MIXERS, *VARIANTS]
-# For a slow test of every built-in: `make test` takes the main five, and `make long` the rest.
+# For a slow test of every built-in: `make test` takes the main six, and `make long` the rest.
 MAIN_THEN_LONG = [
     name if name in builtin.MAIN_MIXERS else pytest.param(name, marks=pytest.mark.long) for name in builtin.MIXERS
 ]

@@ -18,9 +18,8 @@ from mixmatrix.matrix.preflight import declared_marks
 from mixmatrix.mixers.base import Mixer
 from mixmatrix.mixers.layout import Layout
 from mixmatrix.mixers.site import Site
-from mixmatrix.registry.costs import blocks_of
 from mixmatrix.registry.seeding import reseed
-from mixmatrix.registry.slots import Slot, bridges_in_use, fill_slots, slots_of
+from mixmatrix.registry.slots import Slot, blocks_of, bridges_in_use, fill_slots, slots_of
 from mixmatrix.tasks.batches import Draw, Transformed
 from mixmatrix.tasks.settings import TrainSettings
 

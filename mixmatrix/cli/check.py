@@ -19,7 +19,7 @@ _WORDS = {"holds": "ok", "broken": "BROKEN", "declared": "excepted"}
 def check_command(name: str, plugins: list[str], settings: list[str] | None, dim: int, heads: int, device: str) -> int:
     """Returns the exit status."""
     problems = load_plugins(plugins).problems
-    if problems and name not in MIXERS.names():
+    if problems and name not in MIXERS:
         raise UsageError(problems[0])
     if name.endswith(".py"):
         raise UsageError(f"check takes a mixer's name, as in: check NAME --plugin {name}")

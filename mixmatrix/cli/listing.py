@@ -30,7 +30,7 @@ def list_command(name: str | None, plugins: list[str]) -> None:
         mixers = _list_mixers()
         with tempfile.TemporaryDirectory(prefix="mixmatrix-") as scratch:
             _list_pairs(mixers, _list_tasks(Path(scratch)), Path(scratch))
-    elif name in MIXERS.names():
+    elif name in MIXERS:
         console().print(f"{name}: {_doc(MIXERS.get(name).cls)}\n\nDefaults: {_options(name) or 'no options'}")
     elif name in TASKS.names():
         _show_task(name)

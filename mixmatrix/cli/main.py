@@ -66,7 +66,12 @@ def run(
     mixers: Mixers = None,
     tasks: Tasks = None,
     preset: Preset = None,
-    seeds: Annotated[int | None, option("N", "Run the seeds 0 to N-1. By default 1.")] = None,
+    seeds: Annotated[
+        str | None, option("N|auto", "Run the seeds 0 to N-1; by default 1. auto runs 3, and up to 8 where needed.")
+    ] = None,
+    claim: Annotated[
+        bool, typer.Option("--claim", help="For a result to publish: --match params --tune --seeds auto.")
+    ] = False,
     plugins: Plugins = None,
     data: Data = None,
     settings: Settings = None,
@@ -96,7 +101,7 @@ def run(
     """Train every mixer on every task, and print the comparison."""
     from mixmatrix.cli.flags import flags_from, slurm_from, terms_from
 
-    plain = {"preset": preset, "seeds": seeds, "jobs": jobs, "name": name, "store": store}
+    plain = {"preset": preset, "seeds": seeds, "claim": claim or None, "jobs": jobs, "name": name, "store": store}
     terms = terms_from(sweep, tune, tune_rates, tune_share, margin) | {"match": match, "baseline": baseline}
     where = {"timeout": timeout, "executor": executor, "slurm": slurm_from(slurm), "reuse": False if no_reuse else None}
     flags = flags_from(mixers, tasks, plugins, data, settings, plain | terms | where)

@@ -12,7 +12,8 @@ from mixmatrix.registry.catalog import MIXERS, TASKS, check_name
 def new_command(name: str, kind: str) -> None:
     name = name.removesuffix(".py")
     check_name(name)
-    if name in (MIXERS if kind == "mixer" else TASKS).names():
+    catalog = MIXERS if kind == "mixer" else TASKS
+    if name in catalog.names() and name not in catalog.second_names:
         raise UsageError(f"there is a {kind} called {name!r} already; choose another name")
     class_name = "".join(word[:1].upper() + word[1:] for word in re.split("[-_]", name)) + kind.title()
     template = files("mixmatrix.configs").joinpath("templates", f"{kind}.py").read_text("utf-8")

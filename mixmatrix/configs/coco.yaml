@@ -1,7 +1,7 @@
 presets:
   smoke:
     data: {sample: true}
-    model: &tiny
+    model:
       backbone: small
       dim: 64
       heads: 4
@@ -16,14 +16,31 @@ presets:
 
   quick:
     data: {sample: true}
-    model: *tiny
+    model:
+      <<: &present_day {local_mixing: true, rotary: true, qk_norm: true}
+      backbone: small
+      dim: 48
+      heads: 2
+      depth: 2
+      head: tokens
+      decoder_depth: 2
+      queries: 8
+      mlp_ratio: 2
+      dropout: 0
+      image_size: 40
+      longest_side: 96
     recipe: {class_weight: 4}
-    train: {steps: 2100, batch_size: 16, lr: 1e-3, clip: 0.1, validations: 3, threads: 1}
+    train: {steps: 700, batch_size: 12, optimizer: muon, lr: 2.5e-3, validations: 2, threads: 1}
 
   # Fine-tunes the published DETR with every mixer, attention too, starting afresh in its encoder.
   small:
     data: {path: detection-datasets/coco, workers: 8}
-    model: {pretrained: facebook/detr-resnet-50, inherit_attention: false, image_size: 512, longest_side: 853}
+    model:
+      <<: *present_day
+      pretrained: facebook/detr-resnet-50
+      inherit_attention: false
+      image_size: 512
+      longest_side: 853
     recipe: &published {augment: true, backbone_lr: 0.1}
     train:
       steps: 7000

@@ -10,14 +10,23 @@ presets:
 
   quick:
     data: {sample: true}
-    model: {window: 8, patch: 2, dim: 32, heads: 2, depth: 2, spatial_depth: 1, mlp_ratio: 2, init_std: 0.1}
+    model:
+      <<: &present_day {local_mixing: true, rotary: true, qk_norm: true}
+      window: 4
+      patch: 2
+      dim: 32
+      heads: 2
+      depth: 2
+      spatial_depth: 0
+      mlp_ratio: 2
+      init_std: 0.1
     augment: {policy: overhead}
-    train: {steps: 700, batch_size: 8, lr: 5e-3, threads: 1}
+    train: {steps: 400, batch_size: 12, optimizer: muon, lr: 3e-3, validations: 2, threads: 1}
 
-  # TSViT-S on a tenth of the published schedule, with every pixel scored.
+  # TSViT-S with the present-day block, on a tenth of the published schedule, with every pixel scored.
   small:
     data: {workers: 8}
-    model: {window: 24, patch: 2, dim: 64, heads: 4, depth: 4}
+    model: {<<: *present_day, window: 24, patch: 2, dim: 64, heads: 4, depth: 4}
     augment: {policy: overhead}
     train:
       epochs: 10

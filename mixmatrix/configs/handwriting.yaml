@@ -6,12 +6,21 @@ presets:
 
   quick:
     data: {sample: true}
-    model: {height: 16, width: 256, stem: [8, 16], dim: 64, heads: 4, depth: 2, mlp_ratio: 2, init_std: 0.07}
-    train: {steps: 600, batch_size: 16, lr: 3e-3, threads: 1}
+    model:
+      <<: &present_day {local_mixing: true, rotary: true, qk_norm: true}
+      height: 16
+      width: 384
+      stem: [8, 16]
+      dim: 48
+      heads: 2
+      depth: 2
+      mlp_ratio: 2
+      init_std: 0.07
+    train: {steps: 600, batch_size: 8, lr: 6e-3, validations: 2, threads: 1}
 
   small:
     data: {path: Teklia/IAM-line, workers: 8}
-    model: {height: 64, width: 1024, stem: resnet, dim: 256, heads: 4, depth: 4, init_std: 0.04}
+    model: {<<: *present_day, height: 64, width: 1024, stem: resnet, dim: 256, heads: 4, depth: 4, init_std: 0.04}
     augment: &published {warp: 8, stroke: 2, jitter: 0.4, mask: 0.4, span: 8}
     train:
       steps: 10000

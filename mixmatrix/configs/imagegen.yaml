@@ -14,14 +14,21 @@ presets:
 
   quick:
     data: {sample: true, mirror: false}
-    model: {image_size: 12, patch: 3, dim: 64, heads: 4, depth: 2, mlp_ratio: 2}
+    model:
+      <<: &present_day {local_mixing: true, rotary: true, qk_norm: true}
+      image_size: 12
+      patch: 3
+      dim: 64
+      heads: 4
+      depth: 2
+      mlp_ratio: 2
     train: {steps: 1200, batch_size: 24, lr: 1e-2, weight_decay: 0, validations: 1, threads: 1}
     sampling: {steps: 10, solver: euler, guidance: 2}
     score: {features: pixels, samples: 500}
 
   small:
     data: {path: uoft-cs/cifar10, workers: 4}
-    model: {image_size: 32, patch: 2, dim: 256, heads: 4, depth: 8}
+    model: {<<: *present_day, image_size: 32, patch: 2, dim: 256, heads: 4, depth: 8}
     train:
       steps: 30000
       batch_size: 128

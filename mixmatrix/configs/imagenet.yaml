@@ -11,13 +11,20 @@ presets:
 
   quick:
     data: {sample: true}
-    model: {image_size: 64, patch: 8, dim: 64, heads: 4, depth: 2, mlp_ratio: 2, init_std: 0.07}
-    augment: {policy: mirror}
-    train: {steps: 750, batch_size: 32, lr: 2e-3, threads: 1}
+    model:
+      <<: &present_day {local_mixing: true, rotary: true, qk_norm: true}
+      image_size: 48
+      patch: 4
+      dim: 48
+      heads: 2
+      depth: 2
+      mlp_ratio: 2
+      init_std: 0.14
+    train: {steps: 600, batch_size: 16, optimizer: muon, lr: 6e-3, validations: 2, threads: 1}
 
   small:
     data: {path: zh-plus/tiny-imagenet, workers: 8}
-    model: {image_size: 64, patch: 8, dim: 192, heads: 3, depth: 6, drop_path: 0.1}
+    model: {<<: *present_day, image_size: 64, patch: 8, dim: 192, heads: 3, depth: 6, drop_path: 0.1}
     augment: &deit {policy: deit, mixup: 0.8, cutmix: 1.0, smoothing: 0.1}
     train:
       epochs: 50

@@ -8,23 +8,23 @@ presets:
   quick:
     data: *streets
     model:
+      <<: &present_day {local_mixing: true, rotary: true, qk_norm: true}
       extent: 16
       pillar: 1
       dim: 48
       heads: 2
       depth: 2
-      block_depth: 1
-      window: 16
-      set_size: 32
+      window: 32
+      set_size: 128
       head: pillars
       queries: 40
     augment: {policy: mirror}
-    train: {steps: 600, batch_size: 8, lr: 4e-3, validations: 3, threads: 1}
+    train: {steps: 600, batch_size: 8, optimizer: muon, lr: 6e-3, validations: 2, threads: 1}
 
   # The published model at half its width, depth and resolution, for nuScenes mini.
   small:
     data: {workers: 8}
-    model: {pillar: 0.6, dim: 64, heads: 4, depth: 4, window: 15, set_size: 48}
+    model: {<<: *present_day, pillar: 0.6, dim: 64, heads: 4, depth: 4, window: 15, set_size: 48}
     augment: &published {policy: published, paste: 0.8, balance: true}
     train:
       <<: &one_cycle

@@ -8,6 +8,7 @@ presets:
   quick:
     data: {sample: true}
     model:
+      <<: &present_day {local_mixing: true, rotary: true, qk_norm: true}
       voxel: 0.6
       stem_kernel: 3
       dim: 16
@@ -24,7 +25,15 @@ presets:
   # For SemanticKITTI: the published model at half its width and about half its depth, on coarser voxels.
   small:
     data: {workers: 8}
-    model: {voxel: 0.1, dim: 16, heads: 1, depths: [1, 1, 1, 2, 1], decoder_depth: 1, drop_path: 0.1, norm_momentum: 0.1}
+    model:
+      <<: *present_day
+      voxel: 0.1
+      dim: 16
+      heads: 1
+      depths: [1, 1, 1, 2, 1]
+      decoder_depth: 1
+      drop_path: 0.1
+      norm_momentum: 0.1
     augment: {policy: outdoor, crop: 40000}
     train:
       <<: &one_cycle

@@ -10,13 +10,20 @@ presets:
     train: {steps: 4, batch_size: 16, validations: 1, threads: 1}
 
   quick:
-    data: {sample: true, eval_bytes: 200000}
-    model: {context: 64, dim: 64, heads: 4, depth: 2, mlp_ratio: 2, init_std: 0.07}
-    train: {steps: 1000, batch_size: 16, lr: 6e-3, threads: 1}
+    data: {sample: true, eval_bytes: 60000}
+    model:
+      <<: &present_day {local_mixing: true, rotary: true, qk_norm: true}
+      context: 256
+      dim: 64
+      heads: 2
+      depth: 2
+      mlp_ratio: 2
+      init_std: 0.07
+    train: {steps: 700, batch_size: 4, optimizer: muon, lr: 1e-2, validations: 2, threads: 1}
 
   small:
     data: {path: "Salesforce/wikitext:wikitext-103-raw-v1", tokenizer: openai-community/gpt2}
-    model: {context: 512, dim: 384, heads: 6, depth: 6}
+    model: {<<: *present_day, context: 512, dim: 384, heads: 6, depth: 6}
     train:
       steps: 6000
       batch_size: 64

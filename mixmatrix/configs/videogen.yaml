@@ -12,14 +12,21 @@ presets:
 
   quick:
     data: {sample: true, frames: 4}
-    model: {image_size: 8, patch: 2, dim: 64, heads: 4, depth: 2, mlp_ratio: 2}
+    model:
+      <<: &present_day {local_mixing: true, rotary: true, qk_norm: true}
+      image_size: 8
+      patch: 2
+      dim: 64
+      heads: 4
+      depth: 2
+      mlp_ratio: 2
     train: {steps: 640, batch_size: 8, lr: 5e-3, weight_decay: 0, threads: 1}
     sampling: {steps: 8, solver: euler, streamed: 3}
 
   # For UCF-101, or any folders of classes.
   small:
     data: {frames: 8, fps: 8, clips: 4, workers: 4}
-    model: {image_size: 32, patch: 4, dim: 256, heads: 4, depth: 8, mlp_ratio: 3}
+    model: {<<: *present_day, image_size: 32, patch: 4, dim: 256, heads: 4, depth: 8, mlp_ratio: 3}
     train:
       steps: 30000
       batch_size: 32

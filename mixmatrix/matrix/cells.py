@@ -87,6 +87,7 @@ class Setup:
     budget: Budget | None = None
     tuning: Tuning | None = None
     margin: Mapping[str, Any] | None = None  # within which a mixer matches the baseline; no part of the identity
+    auto_seeds: bool = False  # its verdicts are looked at as the seeds come in; no part of the identity either
 
     @property
     def column(self) -> str:

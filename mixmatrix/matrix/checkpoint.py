@@ -17,13 +17,14 @@ from mixmatrix.matrix.work.folder import save_whole
 from mixmatrix.mixers.base import Mixer
 from mixmatrix.mixers.site import Site
 from mixmatrix.registry.bridges import PlainModule, unbridged
+from mixmatrix.registry.builtin import CORE_TASKS
 from mixmatrix.registry.catalog import MIXERS
 from mixmatrix.registry.pairing import pair
 from mixmatrix.registry.slots import slots_of
 from mixmatrix.tasks.base import Task
 from mixmatrix.tasks.reading.weights import load_weights
 
-FORMAT = 1
+FORMAT = 2
 
 
 def save_checkpoint(cell: Cell, task: Task, path: Path) -> None:
@@ -86,7 +87,14 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} is no checkpoint of mixmatrix, or is damaged ({one_line(error)[:200]})") from error
     if written_as > FORMAT:
         raise UsageError(f"{path} was written by a later mixmatrix; upgrade this one")
-    return checkpoint
+    return _from_format_1(checkpoint) if written_as == 1 else checkpoint
+
+
+def _from_format_1(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The core tasks had version 1 of their sample data, and no setting that said so."""
+    if checkpoint["task"] in CORE_TASKS:
+        checkpoint["settings"]["data"]["sample_version"] = 1
+    return checkpoint | {"format": FORMAT}
 
 
 def restore(checkpoint: Mapping[str, Any], changed_options: Mapping[str, Mapping[str, Any]]) -> Task:

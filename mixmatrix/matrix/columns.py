@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from mixmatrix.errors import UsageError
 from mixmatrix.matrix.cells import Budget, Contender, Setup, Tuning, short_hash
+from mixmatrix.matrix.looks import AUTO
 from mixmatrix.matrix.matching import WIDTH
 from mixmatrix.matrix.settings import FOLD, resolve_settings, setting_keys, task_class
 from mixmatrix.matrix.setups import make_setup
@@ -62,6 +63,7 @@ def make_columns(variants: Sequence[Variant], matrix: Matrix, baseline: Contende
             budget=_budget(task, matrix.match, baseline) if matrix.match else None,
             tuning=_tuning(setup, settings, matrix) if matrix.tune else None,
             margin={"baseline": baseline.label, "within": margin} if margin else None,
+            auto_seeds=matrix.seeds == AUTO,
         )
         setups.append(setup)
     return setups

@@ -12,6 +12,7 @@ from mixmatrix.matrix.devices import autocast_type, clock, device_of, running, t
 from mixmatrix.matrix.events import Emit, Outcome
 from mixmatrix.matrix.preflight import preflight
 from mixmatrix.tasks.batches import Draw, Transformed
+from mixmatrix.tasks.optimizer import build_optimizer
 
 STEP, SCORING = "estimate/step", "estimate/scoring"  # seconds: of a step, and of all validations and the test
 LONGEST_PASS, ENOUGH = 2, 0.3  # seconds
@@ -54,6 +55,14 @@ def _estimate(cell: Cell, live: bool, cores: int) -> dict[str, float]:
             return sorted(times)[(len(times) - 1) // 2] / ranks
 
         step = train.batch_size * a_sample("train", lambda batch: task.train().loss(batch).backward())
+        optimizer = build_optimizer(task, task.settings.train, task.lr_scale, may_fuse=True)
+        step += min(_seconds_of(optimizer.step, device) for _ in range(3))
         scored = train.validations * len(info.splits.get("val", ())) + len(info.splits.get("test", ()))
         with torch.no_grad():
             return {STEP: step, SCORING: scored * a_sample(info.scored_split, task.eval().evaluate)}
+
+
+def _seconds_of(work: Callable[[], object], device: torch.device) -> float:
+    started = clock(device)
+    work()
+    return clock(device) - started

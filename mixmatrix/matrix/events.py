@@ -32,6 +32,7 @@ class Outcome(Event):
     metrics: dict[str, float] = field(default_factory=dict)
     marks: tuple[str, ...] = ()  # ways in which the model is not simply the task's with this mixer
     bridges: tuple[str, ...] = ()  # the exact ones, which cost time and change no value
+    needs: tuple[str, ...] = ()  # what its mixers ask of the trainer
     notes: tuple[str, ...] = ()
     changes: dict[str, Any] = field(default_factory=dict)  # to the settings, by matching
     implementation: str = ""

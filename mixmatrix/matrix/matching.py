@@ -17,7 +17,8 @@ from mixmatrix.errors import Unsupported, UsageError
 from mixmatrix.matrix.building import build
 from mixmatrix.matrix.cells import Cell
 from mixmatrix.matrix.survey import survey
-from mixmatrix.registry.costs import blocks_of, parameters
+from mixmatrix.registry.costs import parameters
+from mixmatrix.registry.slots import blocks_of
 
 TOLERANCE = 0.02
 WIDTH = "model.dim"

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from mixmatrix.errors import UsageError, unknown
 from mixmatrix.matrix.cells import Cell, Contender
+from mixmatrix.matrix.looks import AUTO
 from mixmatrix.matrix.processes import start_server
 from mixmatrix.matrix.progress import say
 from mixmatrix.matrix.spec import MOST_CELLS, Entry, Matrix
@@ -17,7 +18,8 @@ def resolve_names(matrix: Matrix) -> tuple[list[str], list[Entry]]:
     """Load the plugins, and return the tasks and mixers. With no list given, the plugins' own join the defaults."""
     loaded = load_plugins(matrix.plugins)
     tasks = matrix.tasks or [*builtin.CORE_TASKS, *loaded.tasks]
-    entries = matrix.mixers or [Entry(name=name) for name in (*builtin.MAIN_MIXERS, *loaded.mixers)]
+    main_mixers = map(MIXERS.name_of_built_in, builtin.MAIN_MIXERS)
+    entries = matrix.mixers or [Entry(name=name) for name in dict.fromkeys([*main_mixers, *loaded.mixers])]
     if "all" in tasks:
         tasks = _working(TASKS)
     if any(entry.name == "all" for entry in entries):
@@ -27,7 +29,7 @@ def resolve_names(matrix: Matrix) -> tuple[list[str], list[Entry]]:
 
     needed = [(TASKS, task) for task in tasks] + [(MIXERS, layer.name) for entry in entries for layer in entry.layers]
     # A broken plugin stops the command only if the matrix may depend on it.
-    if loaded.problems and (not matrix.mixers or any(name not in catalog.names() for catalog, name in needed)):
+    if loaded.problems and (not matrix.mixers or any(name not in catalog for catalog, name in needed)):
         raise UsageError(loaded.problems[0])
     for problem in loaded.problems:
         say(f"warning: {problem}")
@@ -44,22 +46,30 @@ def plan(matrix: Matrix, scratch: Path, in_processes: bool) -> list[Cell]:
     if both := sorted(matrix.set.keys() & matrix.sweep.keys()):
         raise UsageError(f"{both[0]} is both set and swept; drop one")
     entries, sweep = sweep_entries(entries, matrix.sweep)
-    _check_count(len(tasks) * len(entries) * matrix.seeds)
+    _check_count(len(tasks) * len(entries) * matrix.most_seeds)
 
     from mixmatrix.matrix.contenders import resolve_contenders
 
     contenders, overrides = resolve_contenders(entries, matrix.set, scratch)
     baseline = _baseline(matrix, contenders, scratch)
+    if matrix.seeds == AUTO and baseline not in contenders:
+        raise UsageError(
+            f"automatic seeds go by the verdicts against {baseline.label}, which is not among the mixers; "
+            "add it, or name another with --baseline"
+        )
     if in_processes:
         start_server(tasks)  # it imports the same libraries as the next line, at the same time
 
     from mixmatrix.matrix.columns import make_columns, variants_of
 
     variants = variants_of(tasks, matrix, overrides, sweep)
-    _check_count(len(variants) * len(entries) * matrix.seeds)
+    _check_count(len(variants) * len(entries) * matrix.most_seeds)
     setups = make_columns(variants, matrix, baseline, scratch)
     return [
-        Cell(setup, contender, seed) for seed in range(matrix.seeds) for setup in setups for contender in contenders
+        Cell(setup, contender, seed)
+        for seed in range(matrix.first_seeds)
+        for setup in setups
+        for contender in contenders
     ]
 
 

@@ -10,6 +10,7 @@ import torch
 from mixmatrix.errors import Unsupported
 from mixmatrix.matrix.building import build, pattern_of
 from mixmatrix.matrix.cells import Cell
+from mixmatrix.matrix.checkpoint import unwrapped
 from mixmatrix.matrix.devices import autocast_type, device_of, train_of, using_threads
 from mixmatrix.matrix.events import Emit, Outcome
 from mixmatrix.matrix.matching import TOLERANCE, match_budget
@@ -19,6 +20,7 @@ from mixmatrix.registry.bridges import unbridged
 from mixmatrix.registry.checks.leaks import writes_to_prefix
 from mixmatrix.registry.checks.subject import LONG, SHORT, Case, Subject
 from mixmatrix.registry.checks.verdicts import breach, explained
+from mixmatrix.registry.needs import describe_needs
 from mixmatrix.registry.rules import rules_for
 from mixmatrix.registry.slots import Slot, bridges_in_use, slots_of
 from mixmatrix.tasks.base import Task
@@ -56,6 +58,7 @@ def preflight(cell: Cell, live: bool, cores: int, emit: Emit) -> Outcome:
         metrics=seen.costs | ({"cost/mismatch": match.mismatch} if match else {}),
         marks=tuple(marks),
         bridges=tuple(bridges_in_use(model, exact=True)),
+        needs=tuple(dict.fromkeys(need for slot in subjects for need in describe_needs(unwrapped(slot.mixer)))),
         notes=(f"MACs are unknown: {seen.uncounted}",) if seen.uncounted else (),
         changes=dict(cell.changes),
         implementation=seen.implementation,

@@ -21,7 +21,8 @@ from mixmatrix.matrix.tuning import Search
 from mixmatrix.matrix.validation import flattened
 
 _NOTE = "mlflow.note.content"
-_OF_ITS_PLACE = ("status", "current", "family", "departures")  # tags that a copy does not take from its source
+# The tags that a copy does not take from its source.
+_OF_ITS_PLACE = ("status", "current", "family", "departures", "auto_seeds")
 _LIBRARIES = ("torch", "torchvision", "pytorch-lightning", "torchmetrics", "mlflow", "timm", "transformers", "numpy")
 _LONGEST_TEXT = 1000
 
@@ -165,6 +166,8 @@ def _tags(cell: Cell, fit: Outcome, search: Search | None) -> dict[str, str]:
         "data_fingerprint": setup.fingerprint,
         "marks": json.dumps(fit.marks),
         "bridges": json.dumps(fit.bridges),
+        "needs": _notes(fit.needs),
+        "auto_seeds": "true" * setup.auto_seeds,
         "implementation": fit.implementation,
         "notes": _notes(setup.notes),
         "samples": json.dumps(setup.samples),

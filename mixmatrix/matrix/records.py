@@ -13,11 +13,12 @@ from mixmatrix.matrix.store import Store
 FORMAT = 1
 TAG = "mixmatrix."
 CURRENT = f"{TAG}current"  # "true" on the one run that stands for a task, label, seed and fold
+AUTO_SEEDS = f"{TAG}auto_seeds"  # "true" on a run that `--seeds auto` has looked at
 RESUMABLE = f"{TAG}resumable"  # "true" on a failed run that the same command goes on with
 MLFLOW_STATUS = {"finished": "FINISHED", "failed": "FAILED", "diverged": "FAILED", "unsupported": "KILLED"}
 TRIAL = "a trial on sample data, and no evidence about the benchmark"
 
-_OPTIONAL_JSON = ("changes", "search", "margin", "bridges", "departures", "samples")
+_OPTIONAL_JSON = ("changes", "search", "margin", "bridges", "departures", "samples", "needs", "auto_seeds")
 _NOT_REPORTED = {
     "setup",
     "contender",
@@ -69,6 +70,8 @@ class Record:
     margin: dict[str, Any] | None = None
     macs: float | None = None
     bridges: list[str] = field(default_factory=list)
+    needs: list[str] = field(default_factory=list)  # what its mixers asked of the trainer
+    auto_seeds: bool = False
     implementation: str = ""
     hardware: str = ""
     extra: dict[str, float] = field(default_factory=dict)

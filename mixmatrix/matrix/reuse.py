@@ -9,7 +9,7 @@ from mixmatrix.matrix.recording import Run, metric_name
 from mixmatrix.matrix.records import Record
 from mixmatrix.matrix.store import Store
 
-_OF_ITS_MATRIX = ("scaled/", "overall/")
+_OF_ITS_MATRIX = ("scaled/", "reach/", "overall/")
 
 
 def copy_run(store: Store, source: Record, copy: Run) -> Record:

@@ -5,7 +5,7 @@ import os
 import signal
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +21,7 @@ from mixmatrix.matrix.plan import plan
 from mixmatrix.matrix.problems import with_every_problem
 from mixmatrix.matrix.processes import Work, run_works
 from mixmatrix.matrix.progress import say, spinner
-from mixmatrix.matrix.records import CURRENT, TAG, Record, as_records, read_records
+from mixmatrix.matrix.records import AUTO_SEEDS, CURRENT, TAG, Record, as_records, read_records
 from mixmatrix.matrix.spec import Matrix, read_matrix
 from mixmatrix.matrix.store import Store
 from mixmatrix.matrix.stored_plugins import check_versions, with_stored_plugins
@@ -50,15 +50,10 @@ class Runner:
         check_versions(self.cells, versions)
         self.placement = Placement(self.matrix, self.cells, debug)
 
-        experiment = {found.name: found for found in self.store.experiments()}.get(matrix.experiment)
-        earlier = read_records(self.store, experiment.experiment_id) if experiment else []
-        self.finished = history.finished_runs(self.cells, earlier)
-        unfinished = [cell for cell in self.cells if cell not in self.finished]
-        known = self._in_any_matrix(unfinished) if matrix.reuse else earlier
-        self.reused = history.reusable_runs(unfinished, known)
-        self.searches = {(r.setup, r.contender, r.fold): Search(**r.search) for r in [*known, *earlier] if r.search}
-        self.pending = [cell for cell in unfinished if cell not in self.reused]
-        self.fits = self._check_pairs(estimates)
+        self.estimates = estimates or matrix.claim
+        self.finished: dict[Cell, Record] = {}
+        self.fits: dict[tuple[str, str], Fit] = {}
+        self._take_stock()
 
     def run(self) -> list[Record]:
         """A record for each cell of the matrix."""
@@ -74,6 +69,10 @@ class Runner:
             if c.seed == 0
         ):
             say("a margin counts only if it was declared before a mixer's first run, so it is not applied to all")
+        for cell, record in self.finished.items():
+            if cell.setup.auto_seeds and not record.auto_seeds:
+                self.store.client.set_tag(record.run_id, AUTO_SEEDS, "true")
+                self.finished[cell] = replace(record, auto_seeds=True)
 
         fitted = {cell: replace(cell, changes=self.fits[cell.pair].outcome.changes) for cell in self.pending}
         searches = self._tune(list(fitted.values()))
@@ -82,7 +81,30 @@ class Runner:
         trained = dict(zip(jobs, self._train(list(jobs.values())), strict=True))
         self._set_current_runs()
         tidy(self.store)
-        return [self.finished.get(cell) or trained[cell] for cell in self.cells]
+        self.finished |= trained
+        return [self.finished[cell] for cell in self.cells]
+
+    def add_seeds(self, pairs: Collection[tuple[str, str]], seeds: int) -> bool:
+        """Bring these columns and labels up to this many seeds for the next `run`. Returns whether any lacked some."""
+        planned = {(cell.pair, cell.seed) for cell in self.cells}
+        firsts = [cell for cell in self.cells if cell.seed == 0 and cell.pair in pairs]
+        added = [replace(c, seed=seed) for seed in range(seeds) for c in firsts if (c.pair, seed) not in planned]
+        if added:
+            self.cells += added
+            self._take_stock()
+        return bool(added)
+
+    def _take_stock(self) -> None:
+        """Sort the cells into finished, reused and pending. A cell that this runner has tried is not tried again."""
+        experiment = {found.name: found for found in self.store.experiments()}.get(self.matrix.experiment)
+        earlier = read_records(self.store, experiment.experiment_id) if experiment else []
+        self.finished |= history.finished_runs(self.cells, earlier)
+        unfinished = [cell for cell in self.cells if cell not in self.finished]
+        known = self._in_any_matrix(unfinished) if self.matrix.reuse else earlier
+        self.reused = history.reusable_runs(unfinished, known)
+        self.searches = {(r.setup, r.contender, r.fold): Search(**r.search) for r in [*known, *earlier] if r.search}
+        self.pending = [cell for cell in unfinished if cell not in self.reused]
+        self.fits |= self._check_pairs()
 
     def trials(self, cells: Sequence[Cell]) -> dict[Searched, list[Cell]]:
         """Those that these cells wait for. Further seeds take the rate that the earlier ones were given."""
@@ -117,12 +139,12 @@ class Runner:
         executor = self.placement.executor(self.store.work)
         return Workshop(self.store, self.experiment_id, executor, self.matrix.reuse).train(jobs)
 
-    def _check_pairs(self, estimates: bool) -> dict[tuple[str, str], Fit]:
+    def _check_pairs(self) -> dict[tuple[str, str], Fit]:
         from mixmatrix.matrix.estimate import preflight_and_estimate
         from mixmatrix.matrix.preflight import preflight
 
-        check, lanes = preflight_and_estimate if estimates else preflight, self.placement.lanes
-        pairs = {cell.pair: self.placement.as_checked_here(cell) for cell in self.pending}
+        check, lanes = preflight_and_estimate if self.estimates else preflight, self.placement.lanes
+        pairs = {cell.pair: self.placement.as_checked_here(cell) for cell in self.pending if cell.pair not in self.fits}
         works = [
             Work(
                 functools.partial(check, cell, self.debug, lanes.cores),

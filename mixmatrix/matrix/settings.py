@@ -15,7 +15,7 @@ from mixmatrix.tasks.settings import TaskSettings
 SIZE, FOLD = "model.size", "data.fold"
 # These say where and how fast a cell runs, which fold it is, or where its data is, and so do not keep runs apart.
 _NOT_DECISIVE = {
-    "data": {"path", "sample", "workers", "fold", "zero_shot"},
+    "data": {"path", "sample", "sample_version", "workers", "fold", "zero_shot"},
     "train": {"device", "devices", "nodes", "threads", "checkpoint_seconds"},
 }
 

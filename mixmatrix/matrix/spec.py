@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, model_validator
 
 from mixmatrix.errors import unknown
+from mixmatrix.matrix.looks import AUTO, FIRST_LOOK, LAST_LOOK
 from mixmatrix.matrix.parsing import file_values
 from mixmatrix.matrix.validation import dotted, validated
 
@@ -128,6 +129,16 @@ def _seconds(value: Any) -> float:
     return float(found[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[found[2][0]]
 
 
+def _seeds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if value.strip().lower() == AUTO:
+        return AUTO
+    with contextlib.suppress(ValueError):
+        return TypeAdapter(int).validate_python(value)
+    raise ValueError(f"should be a whole number or auto, and is {value!r:.40}")
+
+
 def _executor(name: Any) -> Any:
     if name not in (known := ("local", "slurm")):
         raise ValueError(unknown("executor", name, known))
@@ -154,7 +165,8 @@ class Matrix(_Strict):
     preset: str = "quick"
     tasks: Annotated[list[str] | None, BeforeValidator(_listed), Field(min_length=1)] = None
     mixers: Annotated[list[Entry] | None, BeforeValidator(_listed), Field(min_length=1)] = None
-    seeds: Count = 1
+    seeds: Annotated[Count | Literal["auto"], BeforeValidator(_seeds)] = 1
+    claim: bool = False
     plugins: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = []
     data: dict[str, str] = {}
     set: Annotated[dict[str, Any], AfterValidator(_flat)] = {}
@@ -178,6 +190,15 @@ class Matrix(_Strict):
         return self.name or self.preset
 
     @property
+    def first_seeds(self) -> int:
+        """Those that every cell gets."""
+        return self.seeds if isinstance(self.seeds, int) else FIRST_LOOK
+
+    @property
+    def most_seeds(self) -> int:
+        return self.seeds if isinstance(self.seeds, int) else LAST_LOOK
+
+    @property
     def names(self) -> frozenset[str]:
         """Whatever a key of `set` can be addressed to."""
         entries = self.mixers or []
@@ -189,9 +210,15 @@ def read_matrix(file: str | os.PathLike[str] | None, flags: Mapping[str, Any]) -
     """A flag replaces the file's value, but `plugins`, `data`, `set`, `sweep`, `margin` and `slurm` add to it."""
     given = validated(Matrix, flags, "arguments")
     if file is None:
-        return given
+        return _with_claim(given)
     path = Path(file).expanduser()
-    return merged(validated(Matrix, file_values(path), str(path)), path, given)
+    return _with_claim(merged(validated(Matrix, file_values(path), str(path)), path, given))
+
+
+def _with_claim(matrix: Matrix) -> Matrix:
+    """A claim has matched parameters, tuned rates and automatic seeds, unless the matrix itself sets those keys."""
+    terms = {"match": "params", "tune": Tune(), "seeds": AUTO} if matrix.claim else {}
+    return matrix.model_copy(update={key: term for key, term in terms.items() if key not in matrix.model_fields_set})
 
 
 def merged(written: Matrix, path: Path, given: Matrix) -> Matrix:

@@ -11,8 +11,8 @@ from torch import nn
 
 from mixmatrix.errors import one_line
 from mixmatrix.registry.checks.subject import Case
-from mixmatrix.registry.costs import blocks_of, counting, implementation, parameters
-from mixmatrix.registry.slots import Slot, called_with, slots_of
+from mixmatrix.registry.costs import counting, implementation, parameters
+from mixmatrix.registry.slots import Slot, blocks_of, called_with, slots_of
 from mixmatrix.tasks.base import Task
 from mixmatrix.tasks.batches import Transformed
 from mixmatrix.tasks.data import DataInfo

@@ -28,8 +28,8 @@ from mixmatrix.matrix.preflight import leak_after_training
 from mixmatrix.matrix.resuming import Resumption, Saver
 from mixmatrix.matrix.tuning import without_the_scored_split
 from mixmatrix.matrix.work.attempt import Attempt
-from mixmatrix.registry.costs import blocks_of
 from mixmatrix.registry.seeding import reseed
+from mixmatrix.registry.slots import blocks_of
 from mixmatrix.tasks.base import NotFinite, Task
 from mixmatrix.tasks.batches import Share
 from mixmatrix.tasks.data import DataInfo, TaskData

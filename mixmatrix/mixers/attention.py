@@ -4,20 +4,21 @@ o_t = sum_j softmax_j(q_t . k_j / sqrt(d)) v_j        for each head, over the to
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from mixmatrix.errors import UsageError
 from mixmatrix.mixers.base import Capabilities, State
 from mixmatrix.mixers.growing import appended
 from mixmatrix.mixers.layout import PLAIN, Layout
 from mixmatrix.mixers.projections import Projected, merge
-from mixmatrix.mixers.rotary import frequencies, rotate_adjacent
+from mixmatrix.mixers.rotary import GRID_BASE, frequencies, rotate_adjacent
 from mixmatrix.mixers.site import Site
-from mixmatrix.mixers.tokens import positions, readable, real_tokens, source_keep
+from mixmatrix.mixers.tokens import positions, readable, real_tokens, rows_and_columns, source_keep, wide
 from mixmatrix.mixers.tuned import runs_eagerly
 
 
@@ -34,18 +35,28 @@ class KeyValueCache(NamedTuple):
 class Attention(Projected):
     """Multi-head softmax attention: the baseline.
 
-    It takes its biases, dropout and initialisation from the site's hints, and so from the published model.
+    It takes its biases, dropout and initialisation from the site's hints, and so from the published model. In a
+    present-day block, as in the presets `quick` and `small`, the hints also give it rotary positions and QK norm.
 
     Args:
-        rotary: turn queries and keys by their position; a grid is counted row by row.
+        rotary: turn queries and keys by their position, counting a grid row by row. By default it does so where the
+            site has rotary positions, and then turns an image's tokens by row and by column.
+        qk_norm: RMS-normalise each head's queries and keys, with learned gains. By default as the site says.
     """
 
-    version = 1
+    version = 2
     capabilities = Capabilities(causal=True, block_causal=True, cross=True, padding=True, pos=True, mask=True)
 
-    def __init__(self, site: Site, rotary: bool = False) -> None:
+    def __init__(self, site: Site, rotary: bool | None = None, qk_norm: bool | None = None) -> None:
         super().__init__(site)
-        self.rotary = rotary
+        self.rotary = site.rotary_positions if rotary is None else rotary
+        self.turns_by_grid = self.rotary and rotary is None and site.grid_dims == 2 and not (site.causal or site.cross)
+        if self.turns_by_grid:
+            self.capabilities = replace(self.capabilities, grid=True)
+        self.qk_norm = site.normalised_qk if qk_norm is None else qk_norm
+        if self.qk_norm:
+            self.query_gain = nn.Parameter(torch.ones(self.head_dim))
+            self.key_gain = nn.Parameter(torch.ones(self.head_dim))
         if rotary and self.head_dim % 2:
             raise UsageError(f"rotary positions need an even head width, not {site.dim} / {site.heads} heads")
 
@@ -68,7 +79,13 @@ class Attention(Projected):
     def project(self, x: Tensor, layout: Layout, seen: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Queries [B, H, N, d], and keys and values [B, H, M, d], after the `seen` [B] tokens of earlier steps."""
         q, k, v = map(self.split, self.qkv(x, layout))
-        if self.rotary:
+        if self.qk_norm:
+            q, k = _rms_norm(q, self.query_gain), _rms_norm(k, self.key_gain)
+        if self.turns_by_grid:
+            theta = frequencies(self.head_dim // 4, x, GRID_BASE)
+            angle = torch.cat([at[:, None, :, None] * theta for at in rows_and_columns(x, layout)], dim=-1)
+            q, k = rotate_adjacent(q, angle), rotate_adjacent(k, angle)
+        elif self.rotary:
             theta = frequencies(self.head_dim // 2, x)
             q = rotate_adjacent(q, positions(x, layout.keep, seen)[:, None, :, None] * theta)
             k = rotate_adjacent(k, positions(k[:, 0], source_keep(layout), seen)[:, None, :, None] * theta)
@@ -107,6 +124,10 @@ class Attention(Projected):
         # Kernels disagree on a row with nothing to read, so open it and then discard what it read.
         empty = ~allowed.any(-1, keepdim=True)
         return torch.where(empty, 0, F.scaled_dot_product_attention(q, k, v, allowed | empty, dropout_p=dropout))
+
+
+def _rms_norm(heads: Tensor, gain: Tensor) -> Tensor:
+    return F.rms_norm(wide(heads), gain.shape, wide(gain), eps=1e-6).to(heads.dtype)
 
 
 def same_as_attention(site: Site, reach: int, option: str) -> str:

@@ -47,7 +47,7 @@ class BigBird(Ordered, Attention):
     draws: Tensor
 
     def __init__(self, site: Site, block_size: int = 64, random_blocks: int = 3) -> None:
-        super().__init__(site)
+        super().__init__(site, rotary=False, qk_norm=False)
         if block_size < 1 or random_blocks < 0:
             raise UsageError("block_size must be at least 1, and random_blocks at least 0")
         self.size = block_size

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from mixmatrix.errors import UsageError
+from mixmatrix.errors import Unsupported, UsageError
 from mixmatrix.mixers.depthwise import depthwise_conv2d, depthwise_conv3d
 from mixmatrix.mixers.layout import Layout
 from mixmatrix.mixers.ordered import latest
@@ -71,3 +71,10 @@ class TokenConvolution(nn.Module):
         if len(self.kernel) == 2:
             return depthwise_conv2d(x, weight, bias, padding, spare)
         return depthwise_conv3d(x, weight, bias, padding)
+
+
+def check_block_is_frame(layout: Layout) -> None:
+    """A filter that is causal along a grid's first axis is block-causal only if the blocks are the grid's frames."""
+    grid = layout.grid or ()
+    if not grid or layout.prefix or (layout.block or math.prod(grid)) != math.prod(grid[1:]):
+        raise Unsupported("a block-causal convolution needs a grid with no prefix, and blocks of exactly one frame")

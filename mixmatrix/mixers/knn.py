@@ -28,7 +28,7 @@ class KNN(Attention):
     version = 1
 
     def __init__(self, site: Site, topk: int = 100) -> None:
-        super().__init__(site)
+        super().__init__(site, rotary=False, qk_norm=False)
         if topk < 1:
             raise UsageError(f"topk must be at least 1, not {topk}")
         self.topk = topk

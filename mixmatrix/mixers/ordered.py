@@ -35,11 +35,15 @@ class Ordered(Mixer):
         if layout.keep is None:
             return self.mix(x, layout, state)
 
-        is_padding = ~layout.keep & (torch.arange(x.shape[1], device=x.device) >= layout.prefix)
-        order = is_padding.int().argsort(dim=1, stable=True)
+        order = real_first(layout.keep | (torch.arange(x.shape[1], device=x.device) < layout.prefix))
         pos = None if layout.pos is None else take(layout.pos.expand_as(x), order)
         y, state = self.mix(take(x, order), replace(layout, keep=layout.keep.gather(1, order), pos=pos), state)
         return take(y, order.argsort(dim=1)), state
+
+
+def real_first(keep: Tensor) -> Tensor:
+    """The order [B, N] that moves the padding behind the real tokens."""
+    return (~keep).int().argsort(dim=1, stable=True)
 
 
 def latest(tokens: Tensor, keep: Tensor | None, count: int) -> Tensor:

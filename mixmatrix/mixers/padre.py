@@ -6,16 +6,15 @@ Z_{i+1} = T'_i(L'_i(Z_i)) * Y_{i+1}
 Y       = sum_{i >= 2} w_i * Z_i          the block's residual supplies degree 1
 """
 
-import math
 from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mixmatrix.errors import Unsupported, UsageError
+from mixmatrix.errors import UsageError
 from mixmatrix.mixers.base import Capabilities, State
-from mixmatrix.mixers.convolution import TokenConvolution
+from mixmatrix.mixers.convolution import TokenConvolution, check_block_is_frame
 from mixmatrix.mixers.layout import Layout
 from mixmatrix.mixers.means import token_sums
 from mixmatrix.mixers.ordered import Ordered
@@ -84,7 +83,7 @@ class PADRe(Ordered):
 
     def mix(self, x: Tensor, layout: Layout, state: State) -> tuple[Tensor, State]:
         if self.site.causal == "block":
-            _check_block_is_frame(layout)
+            check_block_is_frame(layout)
         count = len(self.linears)
         y, pasts = self.polynomial(x, layout, state and state[:count])
         if self.denominator is not None:
@@ -116,9 +115,3 @@ class PADRe(Ordered):
 
     def no_weight_decay(self) -> set[str]:
         return {"w"} if self.denominator is None else {"w", "denominator.w"}  # per-channel gains
-
-
-def _check_block_is_frame(layout: Layout) -> None:
-    grid = layout.grid or ()
-    if not grid or layout.prefix or (layout.block or math.prod(grid)) != math.prod(grid[1:]):
-        raise Unsupported("block-causal PADRe needs a grid with no prefix, and blocks of exactly one frame")

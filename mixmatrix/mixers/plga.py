@@ -15,9 +15,12 @@ from mixmatrix.errors import UsageError
 from mixmatrix.mixers.attention import Attention
 from mixmatrix.mixers.base import State
 from mixmatrix.mixers.layout import PLAIN, Layout
+from mixmatrix.mixers.needs import TrainingNeeds
 from mixmatrix.mixers.power_law import Deduced, PowerLawOperator, dag_loss, xavier
 from mixmatrix.mixers.site import Site
 from mixmatrix.mixers.tokens import drop_padding, full_precision, positions, real_tokens, take, wide
+
+AUTHORS_LR = 1e-3
 
 
 class Grams(NamedTuple):
@@ -45,9 +48,10 @@ class PLGA(Attention):
         leaky: sum the Gram over all tokens at a causal site too; the loss is then no true likelihood.
         cache: in a stream, `exact` goes on updating the Gram, `kv` keeps the prompt's A, and `g` its G_LM.
         constant: remove the metric learner, and learn G_LM itself, starting from the identity.
+        published_start: train from the authors' initialisation, at the task's rate; small models then train badly.
     """
 
-    version = 1
+    version = 2
 
     def __init__(
         self,
@@ -62,12 +66,14 @@ class PLGA(Attention):
         leaky: bool = False,
         cache: Literal["exact", "kv", "g"] = "exact",
         constant: bool = False,
+        published_start: bool = False,
     ) -> None:
-        super().__init__(site, rotary)
+        super().__init__(site, None if rotary and site.rotary_positions else rotary, qk_norm=False)
         hidden = 8 * self.head_dim // 3 if hidden is None else hidden
         if min(chunk, units, hidden) < 1 or min(residuals, dag_weight) < 0:
             raise UsageError("chunk, units and hidden must be at least 1, and residuals and dag_weight at least 0")
         self.chunk, self.dag_weight, self.leaky, self.cache, self.constant = chunk, dag_weight, leaky, cache, constant
+        self.published_start = published_start
         if constant:
             self.G_LM = nn.Parameter(torch.eye(self.head_dim).repeat(site.heads, 1, 1))
         else:
@@ -148,6 +154,15 @@ class PLGA(Attention):
         state = Grams(sums[:, -1].clone(), gram[last], new if past is None else past.seen + new)
         q = take(deformed, place).view(B, N, H, d).transpose(1, 2).to(q.dtype)
         return q, state, Deduced(*(part[last] for part in deduced))
+
+    def training_needs(self) -> TrainingNeeds:
+        """The power law's gradient is unbounded near zero, so the operator starts far from there and moves slowly.
+
+        The DAG regulariser pulls A_LM to zero, and overflows far from it, so it keeps the published start.
+        """
+        if self.constant or self.published_start or self.dag_weight:
+            return TrainingNeeds()
+        return TrainingNeeds(initialise=self.operator.start_as_identity, max_lr={"operator": AUTHORS_LR})
 
     def no_weight_decay(self) -> set[str]:
         return {"G_LM"} if self.constant else {"operator.b_A", "operator.b_a"}  # gains and biases, although matrices

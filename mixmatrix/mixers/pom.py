@@ -21,7 +21,7 @@ from mixmatrix.mixers.means import token_sums
 from mixmatrix.mixers.pom_tiles import mix_in_tiles
 from mixmatrix.mixers.rotary import frequencies, rotate_halves
 from mixmatrix.mixers.site import Site
-from mixmatrix.mixers.tokens import drop_padding, positions, real_tokens, sources, wide
+from mixmatrix.mixers.tokens import drop_padding, positions, rows_and_columns, sources, wide
 from mixmatrix.mixers.tuned import is_bare_linear, runs_eagerly, tuned_for
 
 
@@ -38,11 +38,12 @@ class PoM(Mixer):
         gate_heads: gates that the state's channels share; 1 gives every channel its own.
         groups: independent slices of the feature projection.
         out_bias: a bias on the output, and on a grouped feature projection.
-        rotary: turn features and gates by their position, or by row and column on an image.
+        rotary: turn features and gates by their position, or by row and column on an image. By default it does so
+            where the site has rotary positions, if the other options allow it.
         triton: use our Triton kernels on CUDA. They have run only in Triton's interpreter, and never on a GPU.
     """
 
-    version = 1
+    version = 2
     capabilities = Capabilities(causal=True, block_causal=True, cross=True, padding=True, mask=True, linear=True)
 
     def __init__(
@@ -53,7 +54,7 @@ class PoM(Mixer):
         gate_heads: int = 1,
         groups: int = 1,
         out_bias: bool = False,
-        rotary: bool = False,
+        rotary: bool | None = None,
         triton: bool = False,
     ) -> None:
         super().__init__(site)
@@ -64,11 +65,16 @@ class PoM(Mixer):
         if self.width % gates or site.dim % groups:
             raise UsageError(f"gate_heads must divide the state's width, {self.width}, and groups dim={site.dim}")
 
-        follows_grid = rotary and site.grid_dims < 3 and not site.causal and not site.cross
-        self.rotary_axes = site.grid_dims if follows_grid else int(rotary)
-        self.capabilities = replace(self.capabilities, grid=follows_grid)
-        if rotary and gates % (2 * self.rotary_axes):
-            raise UsageError(f"rotary needs a number of gates that {2 * self.rotary_axes} divides, not {gates}")
+        can_follow_grid = site.grid_dims < 3 and not site.causal and not site.cross
+        axes = site.grid_dims if can_follow_grid else 1
+        if rotary is None:
+            rotary = site.rotary_positions and not triton and gates % (2 * axes) == 0
+            if site.rotary_positions and not rotary:
+                self.capabilities = replace(self.capabilities, caveat="has no rotary positions with these options")
+        self.rotary_axes = axes if rotary else 0
+        self.capabilities = replace(self.capabilities, grid=rotary and can_follow_grid)
+        if rotary and gates % (2 * axes):
+            raise UsageError(f"rotary needs a number of gates that {2 * axes} divides, not {gates}")
         if triton and (rotary or gates < self.width):
             raise UsageError("triton has no kernel for rotary, or for gates that channels share")
         self.triton = triton
@@ -120,7 +126,7 @@ class PoM(Mixer):
         sharing = self.width // values.shape[-1]
         stride = sharing if self.rotary_axes == 2 or sharing == 1 else sharing // 2
         theta = frequencies(self.width // (2 * self.rotary_axes), values)[::stride][:pairs]
-        axes = [positions(values, keep, seen)] if self.rotary_axes == 1 else _rows_and_columns(values, layout)
+        axes = [positions(values, keep, seen)] if self.rotary_axes == 1 else rows_and_columns(values, layout)
         parts = values.chunk(len(axes), dim=-1)
         return torch.cat([rotate_halves(part, at[..., None] * theta) for part, at in zip(parts, axes, strict=True)], -1)
 
@@ -140,12 +146,3 @@ class PoM(Mixer):
 
     def no_weight_decay(self) -> set[str]:
         return {"alpha"}  # per-channel gains
-
-
-def _rows_and_columns(x: Tensor, layout: Layout) -> list[Tensor]:
-    """Each token's row and column [B, N], counting those that hold a real token. Prefix tokens stand at zero."""
-    assert layout.grid is not None
-    real = real_tokens(x, layout.keep)[:, layout.prefix :].unflatten(1, layout.grid)
-    row = real.any(2, keepdim=True).cumsum(1) - 1
-    column = real.any(1, keepdim=True).cumsum(2) - 1
-    return [F.pad(at.expand_as(real).flatten(1), (layout.prefix, 0)) for at in (row, column)]

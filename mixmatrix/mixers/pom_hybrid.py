@@ -32,7 +32,7 @@ class PoMHybrid(Mixer):
         expand: the state's width, as a multiple of the model's.
     """
 
-    version = 1
+    version = 2
     capabilities = Capabilities(causal=True, block_causal=True, padding=True, linear=True)
 
     def __init__(
@@ -52,6 +52,7 @@ class PoMHybrid(Mixer):
             self.inner = Window(site, window, sliding=False, rotary=True)
         else:
             self.inner = (PoM if year == 2026 else PoM2024)(site, degree, expand)
+        self.capabilities = replace(self.capabilities, grid=self.inner.capabilities.grid)
         if site.depth == 1:
             self.capabilities = replace(self.capabilities, caveat="is PoM alone in a stack of one layer")
 

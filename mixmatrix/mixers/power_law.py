@@ -15,6 +15,8 @@ from torch import Tensor, nn
 
 from mixmatrix.mixers.tokens import wide_linear
 
+CLEARANCE = 3.0  # at the start, W_A A has a deviation of sqrt(2 / (d + H)), which is 0.3 for heads of width 16
+
 
 class Deduced(NamedTuple):
     """What the paper calls the deductive outputs, each [..., H, d, d]."""
@@ -40,6 +42,16 @@ class PowerLawOperator(nn.Module):
         self.P = nn.Parameter(std * torch.randn(heads, d, d))
         self.a = nn.Parameter(std * torch.randn(heads, d, d))
         self.b_a = nn.Parameter(torch.zeros(heads, d, d))
+
+    @torch.no_grad()
+    def start_as_identity(self) -> None:
+        """G_LM = I, with the power law's input far from zero.
+
+        As published, W_A A + b_A is centred on zero, where the slope of the power law has a pole.
+        """
+        self.a.zero_()
+        self.b_a.copy_(torch.eye(self.b_a.shape[-1]))
+        self.b_A.fill_(CLEARANCE)
 
     def forward(self, gram: Tensor) -> Deduced:
         A = _norm(self.norms[0], gram)

@@ -27,6 +27,10 @@ class Site:
     init_std: float | None = None
     out_init_std: float | None = None
 
+    # Hints: what a present-day model adds. A mixer takes them up if its authors use them.
+    rotary_positions: bool = False
+    normalised_qk: bool = False  # RMS norms on each head's queries and keys
+
     def __post_init__(self) -> None:
         for name in ("dim", "heads", "depth", *(() if self.max_len is None else ("max_len",))):
             value = getattr(self, name)

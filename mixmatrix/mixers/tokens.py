@@ -42,6 +42,15 @@ def positions(x: Tensor, keep: Tensor | None, seen: Tensor | None = None) -> Ten
     return here if seen is None else here + seen[:, None]
 
 
+def rows_and_columns(x: Tensor, layout: Layout) -> list[Tensor]:
+    """Each token's row and column [B, N], counting those that hold a real token. Prefix tokens stand at zero."""
+    assert layout.grid is not None
+    real = real_tokens(x, layout.keep)[:, layout.prefix :].unflatten(1, layout.grid)
+    row = real.any(2, keepdim=True).cumsum(1) - 1
+    column = real.any(1, keepdim=True).cumsum(2) - 1
+    return [F.pad(at.expand_as(real).flatten(1), (layout.prefix, 0)) for at in (row, column)]
+
+
 def source_keep(layout: Layout) -> Tensor | None:
     """The `keep` of the tokens that are read."""
     return layout.keep if layout.context is None else layout.context_keep

@@ -44,7 +44,7 @@ class Window(Ordered, Attention):
     capabilities = Capabilities(causal=True, block_causal=True, padding=True, pos=True, linear=True)
 
     def __init__(self, site: Site, window: int = 512, sliding: bool = True, rotary: bool = False) -> None:
-        super().__init__(site, rotary)
+        super().__init__(site, rotary, qk_norm=False)
         if window < 1:
             raise UsageError(f"window must be at least 1, not {window}")
         self.window, self.sliding = window, sliding

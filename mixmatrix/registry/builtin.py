@@ -3,6 +3,7 @@
 MIXERS = {
     "attention": "mixmatrix.mixers.attention:Attention",
     "identity": "mixmatrix.mixers.identity:Identity",
+    "local": "mixmatrix.mixers.local:Local",
     "pom": "mixmatrix.mixers.pom:PoM",
     "padre": "mixmatrix.mixers.padre:PADRe",
     "plga": "mixmatrix.mixers.plga:PLGA",
@@ -39,8 +40,13 @@ TASKS = {
     "videogen": "mixmatrix.tasks.videogen.task",
 }
 
-# The matrix that runs when none is named. Plugins cannot take these names.
-MAIN_MIXERS = ("attention", "identity", "pom", "padre", "plga")
+# The matrix that runs when none is named.
+MAIN_MIXERS = ("attention", "identity", "local", "pom", "padre", "plga")
 CORE_TASKS = ("imagenet", "coco", "nuscenes", "text", "handwriting", "earth")
 
-BASELINE, CONTROL = "attention", "identity"
+BASELINE, CONTROL, LOCAL_CONTROL = "attention", "identity", "local"
+
+# Plugins cannot take the names of these mixers, nor those of the core tasks.
+RESERVED_MIXERS = ("attention", "identity", "pom", "padre", "plga")
+# Where a plugin has taken one of these names, the built-in goes by its second name.
+SECOND_NAMES = {LOCAL_CONTROL: "local_control"}

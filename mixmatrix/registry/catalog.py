@@ -31,21 +31,40 @@ class Catalog:
     Only the `reserved` names are closed to plugins. The other built-ins yield, so that adding one breaks no plugin.
     """
 
-    def __init__(self, kind: str, built_in: dict[str, str], reserved: Collection[str]) -> None:
+    def __init__(
+        self, kind: str, built_in: dict[str, str], reserved: Collection[str], second_names: Mapping[str, str]
+    ) -> None:
         self.kind = kind
         self.built_in, self.reserved = built_in, reserved
+        self.second_names = second_names
         self.loaded: dict[str, Plugin] = {}
 
     def names(self) -> list[str]:
-        return list(dict.fromkeys([*self._entry_points, *self.loaded]))
+        displaced = [self.name_of_built_in(name) for name in self.second_names]
+        return list(dict.fromkeys([*self._entry_points, *self.loaded, *displaced]))
+
+    def name_of_built_in(self, name: str) -> str:
+        """Its second name, if it has one and a plugin has taken its first."""
+        if name not in self.second_names:
+            return name
+        is_installed = self._entry_points[name].value != self.built_in[name]
+        is_registered = name in self.loaded and not self.loaded[name].built_in
+        return self.second_names[name] if is_installed or is_registered else name
+
+    def __contains__(self, name: str) -> bool:
+        """A second name always works, so that a run which used it opens without the plugin."""
+        return name in self.names() or name in self.second_names.values()
 
     def require(self, name: str) -> None:
-        if name not in self.names():
+        if name not in self:
             raise UsageError(f"{unknown(self.kind, name, self.names())} (load your own with --plugin FILE)")
 
     def get(self, name: str) -> Plugin:
         if name not in self.loaded:
             self.require(name)
+            for first, second in self.second_names.items():
+                if name == second and name not in self._entry_points:
+                    return Plugin(name, EntryPoint(name, self.built_in[first], "").load(), built_in=True)
             self._load(self._entry_points[name])
         return self.loaded[name]
 
@@ -81,8 +100,8 @@ class Catalog:
             self.add(point.name, target)
 
 
-MIXERS = Catalog("mixer", builtin.MIXERS, builtin.MAIN_MIXERS)
-TASKS = Catalog("task", builtin.TASKS, builtin.CORE_TASKS)
+MIXERS = Catalog("mixer", builtin.MIXERS, builtin.RESERVED_MIXERS, builtin.SECOND_NAMES)
+TASKS = Catalog("task", builtin.TASKS, builtin.CORE_TASKS, {})
 
 
 def check_name(name: object) -> None:

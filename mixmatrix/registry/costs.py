@@ -10,7 +10,6 @@ from torch.overrides import TorchFunctionMode
 
 from mixmatrix.mixers.tuned import plain_forms
 from mixmatrix.registry.macs import Work
-from mixmatrix.registry.slots import slots_of
 
 _WAYS_OUT = {"numpy", "__array__", "__dlpack__", "data_ptr"}  # to arithmetic that PyTorch does not see
 
@@ -18,17 +17,6 @@ _WAYS_OUT = {"numpy", "__array__", "__dlpack__", "data_ptr"}  # to arithmetic th
 def parameters(modules: Iterable[nn.Module]) -> int:
     """Those that are trained."""
     return sum(weight.numel() for module in modules for weight in module.parameters() if weight.requires_grad)
-
-
-def blocks_of(model: nn.Module) -> list[nn.Module]:
-    """For each slot, the smallest module around it that has other weights too: its norms and its MLP."""
-    slots, found = slots_of(model), {}
-    in_mixers = {id(weight) for slot in slots.values() for weight in slot.parameters()}
-    for path in slots:
-        while path and all(id(weight) in in_mixers for weight in model.get_submodule(path).parameters()):
-            path = path.rpartition(".")[0]
-        found[path] = model.get_submodule(path)
-    return list(found.values())
 
 
 @dataclass

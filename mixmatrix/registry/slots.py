@@ -16,6 +16,7 @@ from mixmatrix.mixers.site import Site
 from mixmatrix.registry.bridges import Bridge
 from mixmatrix.registry.builtin import BASELINE
 from mixmatrix.registry.catalog import Plugin
+from mixmatrix.registry.needs import initialise_for_training
 from mixmatrix.registry.pairing import pair
 from mixmatrix.registry.seeding import reseed
 
@@ -68,6 +69,17 @@ def slots_of(model: nn.Module) -> dict[str, Slot]:
     return {path: module for path, module in model.named_modules() if isinstance(module, Slot)}
 
 
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    """For each slot, the smallest module around it that has other weights too: its norms and its MLP."""
+    slots, found = slots_of(model), {}
+    in_mixers = {id(weight) for slot in slots.values() for weight in slot.parameters()}
+    for path in slots:
+        while path and all(id(weight) in in_mixers for weight in model.get_submodule(path).parameters()):
+            path = path.rpartition(".")[0]
+        found[path] = model.get_submodule(path)
+    return list(found.values())
+
+
 def fill_slots(model: nn.Module, pattern: Sequence[tuple[Plugin, Mapping[str, Any]]], seed: int) -> None:
     """Give each slot its mixer. The pattern of plugins and their options repeats over `site.layer`."""
     slots = slots_of(model)
@@ -82,6 +94,7 @@ def fill_slots(model: nn.Module, pattern: Sequence[tuple[Plugin, Mapping[str, An
         plugin, options = pattern[slot.site.layer % len(pattern)]
         reseed(seed, "site", path)
         slot.mixer = pair(plugin, options, slot.site, adapt=True, uses=slot.uses)
+        initialise_for_training(slot.mixer)
         if slot.pretrained_attention is not None and slot.inherits:
             slot.starts_behind = not slot.inherit(slot.pretrained_attention)
             if plugin.name == BASELINE and not options:  # it is that layer now, and has nothing to be fitted to

@@ -8,6 +8,7 @@ import re
 from typing import Any
 
 from mixmatrix.report.comparison import Comparison
+from mixmatrix.report.findings import findings
 from mixmatrix.report.grid import Place
 from mixmatrix.report.inference import LEVEL, Estimate
 from mixmatrix.report.notes import notes
@@ -19,22 +20,28 @@ from mixmatrix.report.wording import Sheet, further_sheets, scores_sheet
 def as_json(comparison: Comparison) -> str:
     report = {
         "name": comparison.title,
+        "findings": findings(comparison),
         "cells": [record.as_dict() for record in comparison.records],
         "baseline": comparison.baseline,
         "level": LEVEL,
+        "family": "one mixer's verdicts, over all its tasks and looks",
         "comparisons": comparison.comparisons,
         "summary": [_summary(comparison, place) for place in comparison.places.values()],
-        "ranking": [_ranked(standing) for standing in comparison.standings],
+        "ranking": [_ranked(comparison, standing) for standing in comparison.ranking.standings],
+        "ranked_by": comparison.ranking.metric,
         "notes": notes(comparison),
     }
     return json.dumps(report, indent=2) + "\n"
 
 
 def as_csv(comparison: Comparison) -> str:
-    """A row for each mixer on each task, with its standing over all of them repeated."""
-    overall = {standing.row: _ranked(standing) for standing in comparison.standings}
+    """A row for each mixer on each task, with its standing and its finding over all of them repeated."""
+    overall = {standing.row: _ranked(comparison, standing) for standing in comparison.ranking.standings}
+    found = findings(comparison)
     rows = [
-        _summary(comparison, place) | {f"overall_{k}": v for k, v in overall.get(place.row, {}).items() if k != "label"}
+        _summary(comparison, place)
+        | {f"overall_{k}": v for k, v in overall.get(place.row, {}).items() if k != "label"}
+        | {"finding": found.get(place.row)}
         for place in comparison.places.values()
     ]
     writer = csv.DictWriter(text := io.StringIO(), rows[0].keys(), lineterminator="\n")
@@ -44,7 +51,7 @@ def as_csv(comparison: Comparison) -> str:
 
 
 def as_markdown(comparison: Comparison) -> str:
-    parts = []
+    parts = [_markdown(sentence) for sentence in findings(comparison).values()]
     for sheet in (scores_sheet(comparison), *further_sheets(comparison)):
         headings, *rows = ([_markdown(text) for text in row] for row in (sheet.headings, *sheet.rows))
         lines = [f"| {' | '.join(row)} |" for row in (headings, ["---"] * len(headings), *rows)]
@@ -65,6 +72,7 @@ def as_latex(comparison: Comparison) -> str:
         rf"\documentclass{{article}}\usepackage[{page},margin=1.5cm]{{geometry}}",
         r"\def\mixmatrixalone{}\begin{document}",
         r"\fi",
+        *(rf"\par\noindent {_latex(sentence)}\par\medskip" for sentence in findings(comparison).values()),
         *map(_latex_table, sheets),
         r"{\footnotesize",
         *(rf"\par\noindent {_latex(line)}" for line in notes(comparison)),
@@ -86,12 +94,9 @@ def _summary(comparison: Comparison, place: Place) -> dict[str, Any]:
         **{status: place.unfinished[status] for status in ("failed", "diverged", "unsupported", "running")},
         **_bounded("difference", place.difference),
         **{name: getattr(place, name) for name in ("verdict", "why_no_verdict", "p_value", "seeds_needed")},
-        **{name: getattr(place, name) for name in ("margin", "matches", "scaled")},
-        "tells_mixers_apart": True
-        if place.column in comparison.scales
-        else False
-        if place.column in comparison.blunt
-        else None,
+        **{name: getattr(place, name) for name in ("margin", "matches")},
+        "scaled": comparison.scaled.of(place),
+        "tells_mixers_apart": comparison.scaled.separates(place.column),
         **{name: getattr(example, name) for name in ("parameters", "macs", "match", "mismatch")},
         "step_time_ms": place.step_time_ms,
         "timed_as": place.timed_as,
@@ -100,17 +105,21 @@ def _summary(comparison: Comparison, place: Place) -> dict[str, Any]:
         "dataset": example.dataset,
         "sample_data": example.sample_data,
         "marks": place.marks,
+        "reach": comparison.reach.of(place),
+        "needs_reach": comparison.reach.separates(place.column),
+        "needs": example.needs,
     }
 
 
-def _ranked(standing: Standing) -> dict[str, Any]:
+def _ranked(comparison: Comparison, standing: Standing) -> dict[str, Any]:
     return {
         "label": standing.row,
         "rank": standing.rank,
-        **_bounded("scaled", standing.scaled),
+        **_bounded("scaled", comparison.scaled.overall(standing.row)),
         "probability_of_improvement": standing.improvement,
         "lost_seeds": standing.lost,
         "lacks": standing.lacks,
+        **_bounded("reach", comparison.reach.overall(standing.row)),
     }
 
 

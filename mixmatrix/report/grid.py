@@ -27,7 +27,6 @@ class Place:
     margin: float | None = None
     margin_is_vacuous: bool = False
     matches: bool | None = None  # is shown to be no worse than the baseline by the margin
-    scaled: float | None = None
     by_seed: dict[int, float] = field(init=False)  # the mean over the folds, of each seed that has all of them
 
     def __post_init__(self) -> None:
@@ -52,6 +51,15 @@ class Place:
     @property
     def lost_seeds(self) -> set[int]:
         return {run.seed for run in self.runs if run.status in LOST}
+
+    @property
+    def has_auto_seeds(self) -> bool:
+        return any(run.auto_seeds for run in self.runs)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it can be compared with the baseline, and more seeds are needed to say how it does."""
+        return self.difference is not None and self.verdict not in ("better", "worse") and not self.matches
 
     @property
     def marks(self) -> list[str]:

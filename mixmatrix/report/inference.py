@@ -1,13 +1,13 @@
 """The statistics, on plain numbers. They take seeds to be independent, and paired differences to be about normal."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
-LEVEL = 0.05  # the chance of any wrong verdict in a family
+LEVEL = 0.05  # the chance of any wrong verdict about one mixer, over all its tasks and looks
 POWER = 0.8
 FEWEST_SEEDS, MOST_SEEDS = 3, 100
 
@@ -19,6 +19,11 @@ class Estimate(NamedTuple):
     @property
     def interval(self) -> tuple[float, float] | None:
         return None if self.half_width is None else (self.mean - self.half_width, self.mean + self.half_width)
+
+
+class Look(NamedTuple):
+    p_value: float  # divided by the look's share of the error rate
+    mean: float  # of the differences that it saw
 
 
 def estimate(values: Sequence[float] | np.ndarray) -> Estimate:
@@ -55,16 +60,30 @@ def p_not_zero(differences: np.ndarray) -> float:
     return min(2 * p_above_zero(differences), 2 * p_above_zero(-differences), 1.0)
 
 
-def holm(p_values: Sequence[float]) -> list[float]:
-    """Adjusted, so that rejecting those below LEVEL makes any false rejection at most that likely."""
-    order = np.argsort(p_values)
-    adjusted = np.maximum.accumulate(np.array(p_values)[order] * np.arange(len(order), 0, -1)).clip(max=1)
-    return adjusted[np.argsort(order)].tolist()
+def holm(p_values: Sequence[float], passed_on_at: Sequence[float] | None = None) -> list[float]:
+    """Adjusted, so that rejecting those below LEVEL makes any false rejection at most that likely.
+
+    The tests start with equal shares of LEVEL, and one that rejects passes its share on to the others. Where two tests
+    use the same share, it is passed on only when both reject: `passed_on_at` is then the larger of their p-values.
+    """
+    ascending = np.sort(p_values if passed_on_at is None else passed_on_at)
+    sharing = np.arange(len(ascending), 0, -1)  # tests that still share the level, as one after another passes it on
+    reached_at = np.maximum.accumulate(np.append(0, ascending * sharing))[:-1]  # the level that each stage needs
+    return [min(float(np.maximum(reached_at, p_value * sharing).min()), 1.0) for p_value in p_values]
 
 
-def seeds_needed(differences: np.ndarray, comparisons: int) -> int | None:
-    """To tell a difference of this size and spread from zero, four times in five. None if over MOST_SEEDS."""
-    n, level = np.arange(FEWEST_SEEDS, MOST_SEEDS + 1), LEVEL / max(comparisons, 1) / 2
+def over_looks(test: Callable[[np.ndarray], float], differences: np.ndarray, shares: Mapping[int, float]) -> Look:
+    """The most telling look at the first n differences, where `shares` gives each n its share of the error rate."""
+    looks = [Look(test(differences[:n]) / share, float(differences[:n].mean())) for n, share in shares.items()]
+    return min(looks)
+
+
+def seeds_needed(differences: np.ndarray, comparisons: int, share: float = 1) -> int | None:
+    """To tell a difference of this size and spread from zero, four times in five. None if over MOST_SEEDS.
+
+    `share` is that of the error rate which is left for the test.
+    """
+    n, level = np.arange(FEWEST_SEEDS, MOST_SEEDS + 1), share * LEVEL / max(comparisons, 1) / 2
     if spread := differences.std(ddof=1):
         shift = np.minimum(abs(differences.mean()) / spread * np.sqrt(n), 1e3)
         enough = np.nan_to_num(special.nctdtr(n - 1, shift, special.stdtrit(n - 1, 1 - level))) <= 1 - POWER

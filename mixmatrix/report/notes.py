@@ -3,7 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
+from mixmatrix.matrix.looks import LAST_LOOK, LOOKS
 from mixmatrix.matrix.records import TRIAL
+from mixmatrix.registry.builtin import LOCAL_CONTROL
 from mixmatrix.report.comparison import Comparison
 from mixmatrix.report.grid import Place
 from mixmatrix.report.inference import FEWEST_SEEDS, LEVEL, unseen_share
@@ -15,26 +17,26 @@ def notes(comparison: Comparison) -> list[str]:
 
 
 def _method(comparison: Comparison) -> Iterator[str]:
-    baseline, control = comparison.baseline, comparison.control
     if any(len({run.seed for run in place.runs}) > 1 for place in comparison.places.values()):
         yield f"Scores are the mean ± its {1 - LEVEL:.0%} interval over the n seeds that finished."
     else:
         yield f"One seed: differences may be noise, and a verdict needs at least --seeds {FEWEST_SEEDS}."
     if comparison.comparisons:
         yield (
-            f"Verdicts are paired t-tests with Holm's correction for {comparison.comparisons} comparisons, at "
-            f"{LEVEL:.0%}; the intervals are not corrected. Inconclusive does not mean equal: --margin tests that."
+            f"Verdicts are paired t-tests with Holm's correction over each mixer's tasks (at most "
+            f"{comparison.comparisons}). The chance of any wrong verdict is at most {LEVEL:.0%} for one mixer, and is "
+            "higher for the report as a whole. The intervals are not corrected. Inconclusive does not mean equal: "
+            "--margin tests that."
+        )
+    if any(place.has_auto_seeds for place in comparison.places.values()):
+        yield (
+            f"Seeds were added where a comparison was open, up to {LAST_LOOK}. The {LEVEL:.0%} is shared among the "
+            f"looks at {', '.join(map(str, LOOKS))} seeds and one further look, with a larger --seeds N."
         )
     if matching := [len(place.by_seed) for place in comparison.places.values() if place.matches]:
         n = min(matching)
         yield f"A match cannot rule out failures: {n} seeds can miss one that hits {unseen_share(n):.0%} of runs."
-    unscaled = [column for column in comparison.columns if column not in (*comparison.scales, *comparison.blunt)]
-    if baseline not in comparison.rows:
-        yield f"There are no verdicts, since {baseline} is not among the mixers; name another with --baseline."
-    elif unscaled and len(comparison.columns) > 1:
-        yield f"Not ranked, for lack of scores of {baseline} and the control, {control}: {', '.join(unscaled)}."
-    for column in comparison.blunt:
-        yield f"{column} does not tell mixers apart, and is not ranked: {baseline} is not shown to beat {control}."
+    yield from _ranking(comparison)
 
     def where(is_so: Callable[[Place], object]) -> str | None:
         columns = [column for column in comparison.columns if not any(map(is_so, comparison.down(column)))]
@@ -52,6 +54,23 @@ def _method(comparison: Comparison) -> Iterator[str]:
         if len(families) > 1:
             apart = " / ".join(", ".join(columns) for columns in families.values())
             yield f"These come from different matrices, and may differ in more than the swept settings: {apart}."
+
+
+def _ranking(comparison: Comparison) -> Iterator[str]:
+    baseline, ranking, reach, scaled = comparison.baseline, comparison.ranking, comparison.reach, comparison.scaled
+    unscaled = [column for column in comparison.columns if ranking.separates(column) is None]
+    if baseline not in comparison.rows:
+        yield f"There are no verdicts, since {baseline} is not among the mixers; name another with --baseline."
+    elif unscaled and len(comparison.columns) > 1:
+        yield f"Not ranked, for lack of scores of {baseline} and the control, {ranking.control}: {', '.join(unscaled)}."
+    for column in reach.blunt:
+        yield f"{column} does not separate {baseline} from {reach.control}, so it does not count for reach."
+    for column in scaled.blunt:
+        left_out = "has no scaled score" if column in reach.scales else "is not ranked"
+        yield f"{column} does not tell mixers apart, and {left_out}: {baseline} is not shown to beat {scaled.control}."
+    if ranking is scaled and scaled.standings:
+        remedy = "no task here needs reach" if reach.blunt else f"add the mixer {LOCAL_CONTROL} to rank by reach"
+        yield f"This ranking is against {scaled.control}, and so rewards any mixing of neighbours too: {remedy}."
 
 
 def _data(comparison: Comparison) -> Iterator[str]:
@@ -89,6 +108,8 @@ def _mixers(comparison: Comparison) -> Iterator[str]:
             yield f"These ran different versions of the code of {mixer}: {apart}."
     for row in comparison.rows:
         places = [comparison.places[row, column] for column in comparison.columns if (row, column) in comparison.places]
+        if needs := dict.fromkeys(need for place in places for need in place.example.needs):
+            yield f"{row} asks the trainer for: {'; '.join(needs)}."
         for mark in dict.fromkeys(mark for place in places for mark in place.marks):
             yield f"* {','.join(place.column for place in places if mark in place.marks)}/{row}: {mark}"
     for place in comparison.places.values():

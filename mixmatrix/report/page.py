@@ -18,6 +18,7 @@ from mixmatrix.matrix.records import Record
 from mixmatrix.matrix.store import USUAL_SERVER, Store
 from mixmatrix.report import charts, wording
 from mixmatrix.report.comparison import Comparison
+from mixmatrix.report.findings import findings
 from mixmatrix.report.grid import Place
 from mixmatrix.report.notes import notes
 
@@ -26,7 +27,7 @@ MOST_PICTURES, PICTURE_SIDE = 48, 640  # in all, and in pixels
 
 def as_html(comparison: Comparison, store_of: Mapping[str, Store]) -> str:
     """`store_of` is by run id."""
-    colours = charts.colours_of(comparison.rows, comparison.baseline, comparison.control)
+    colours = charts.colours_of(comparison.rows, comparison.baseline, comparison.scaled.control)
     scored = {column: [place for place in comparison.down(column) if place.score] for column in comparison.columns}
     families = defaultdict(list)
     for places in scored.values():
@@ -52,6 +53,7 @@ def as_html(comparison: Comparison, store_of: Mapping[str, Store]) -> str:
         comparison=comparison,
         wording=wording,
         notes=notes,
+        findings=findings(comparison).values(),
         colours=colours,
         details=details,
         sweeps=sweeps,
@@ -102,9 +104,9 @@ def _picture(store: Store, run: Record) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
 
 
-def _shade(place: Place | None) -> str:
+def _shade(scaled: float | None) -> str:
     """Blue above the baseline and orange below it, in full a whole step of the scale away."""
-    if place is None or place.scaled is None:
+    if scaled is None:
         return "#f1f1f1"
-    strength = min(abs(place.scaled - 1), 1)
-    return f"rgba({'52,130,200' if place.scaled > 1 else '230,125,40'},{0.6 * strength:.2f})"
+    strength = min(abs(scaled - 1), 1)
+    return f"rgba({'52,130,200' if scaled > 1 else '230,125,40'},{0.6 * strength:.2f})"

@@ -12,7 +12,8 @@ from mixmatrix.matrix.store import Store
 from mixmatrix.registry.builtin import BASELINE
 from mixmatrix.report.comparison import Comparison, compare
 from mixmatrix.report.grid import LOST
-from mixmatrix.report.views import BASELINE_TAG, OVERALL, REPORT_FILE, REPORT_TAG, current_records, publish_views
+from mixmatrix.report.standings import Scale
+from mixmatrix.report.views import BASELINE_TAG, REPORT_FILE, REPORT_TAG, current_records, publish_views
 
 
 def publish(store: Store, name: str, baseline: str | None) -> list[Record]:
@@ -26,19 +27,30 @@ def publish(store: Store, name: str, baseline: str | None) -> list[Record]:
             _attach_report(store, experiment, comparison)
     except Exception as error:  # the runs are safe, and their table must still be printed
         say(f"warning: the HTML report was not stored: {without_credentials(one_line(error))}")
-    publish_views(store, store.experiment(name), comparison.records, ranked=bool(comparison.standings))
+    overall = [f"overall/{ranking.metric}" for ranking in (comparison.reach, comparison.scaled) if ranking.standings]
+    publish_views(store, store.experiment(name), comparison.records, overall)
     return records
 
 
 def _log_scaled_scores(store: Store, comparison: Comparison) -> None:
     """`overall` is the same on all runs of a mixer, so that the UI's mean over them is the report's figure."""
-    overall = {standing.row: standing.scaled.mean for standing in comparison.standings if standing.scaled}
     for place in comparison.places.values():
-        scale = comparison.scales.get(place.column)
         for run in place.runs:
-            scaled = scale and (scale.lost if run.status in LOST else None if run.score is None else scale(run.score))
-            if changed := _changed(run, {metric_name(f"scaled/{run.column}"): scaled, OVERALL: overall.get(place.row)}):
+            values: dict[str, float | None] = {}
+            for ranking in (comparison.reach, comparison.scaled):
+                overall = ranking.overall(place.row)
+                values[f"overall/{ranking.metric}"] = overall and overall.mean
+                values[metric_name(f"{ranking.metric}/{run.column}")] = _scaled(run, ranking.scales.get(place.column))
+            if changed := _changed(run, values):
                 log_metrics(store.client, run.run_id, changed)
+
+
+def _scaled(run: Record, scale: Scale | None) -> float | None:
+    if scale is None:
+        return None
+    if run.status in LOST:
+        return scale.lost
+    return None if run.score is None else scale(run.score)
 
 
 def _changed(run: Record, values: Mapping[str, float | None]) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Scores of unlike tasks on one scale, where the control is 0 and the baseline is 1, and their mean for each mixer."""
+"""Scores of unlike tasks on one scale, where a control is 0 and the baseline is 1, and their mean for each mixer."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mixmatrix.matrix.looks import FIRST_LOOK
 from mixmatrix.report.grid import Place
 from mixmatrix.report.inference import (
     FEWEST_SEEDS,
@@ -40,28 +41,58 @@ class Standing:
     rank: int | None = None
 
 
-def scales_of(
-    places: Places, columns: Sequence[str], baseline: str, control: str
-) -> tuple[dict[str, Scale], list[str]]:
-    """Of the columns where the baseline beats the control, and those where it does not."""
+@dataclass(frozen=True)
+class Ranking:
+    """The mixers on the scale of one control."""
+
+    metric: str  # the name of the scaled scores, in MLflow and in the JSON and CSV reports
+    control: str
+    scales: dict[str, Scale]
+    blunt: list[str]  # columns where the baseline does not beat the control
+    standings: list[Standing]
+
+    def of(self, place: Place | None) -> float | None:
+        if place is None or place.score is None or place.column not in self.scales:
+            return None
+        return self.scales[place.column](place.score.mean)
+
+    def separates(self, column: str) -> bool | None:
+        """None if the baseline or the control has no score there."""
+        return column in self.scales if column in (*self.scales, *self.blunt) else None
+
+    def overall(self, row: str) -> Estimate | None:
+        return next((standing.scaled for standing in self.standings if standing.row == row), None)
+
+
+def rank(
+    metric: str, places: Places, rows: Sequence[str], baseline: str, control: str, least_lead: float = 0
+) -> Ranking:
+    """Without the control's row, nothing is scaled. `least_lead` is that of `_is_clearly_ahead`."""
     scales, blunt = {}, []
-    for column in columns:
+    for column in dict.fromkeys(column for _, column in places):
         top, bottom = places.get((baseline, column)), places.get((control, column))
         if not (top and bottom and top is not bottom and top.score and bottom.score and top.folds == bottom.folds):
             continue
-        gain = gains(top, bottom)
-        is_ahead = (top.score.mean - bottom.score.mean) * (1 if top.example.higher_is_better else -1) > 0
-        is_tested = len(gain) >= FEWEST_SEEDS and np.ptp(gain) > 0
-        if is_ahead and not (is_tested and p_above_zero(gain) >= LEVEL):
+        if _is_clearly_ahead(top, bottom, least_lead):
             scale = Scale(bottom.score.mean, top.score.mean)
             scores = [score for (_, at), place in places.items() if at == column for score in place.by_seed.values()]
             scales[column] = scale._replace(lost=min(0, *(scale(score) for score in scores)))
         else:
             blunt.append(column)
-    return scales, blunt
+    return Ranking(metric, control, scales, blunt, _standings(places, rows, scales, baseline))
 
 
-def standings_of(places: Places, rows: Sequence[str], scales: Mapping[str, Scale], baseline: str) -> list[Standing]:
+def _is_clearly_ahead(top: Place, bottom: Place, least_lead: float) -> bool:
+    """By a one-sided paired test. With too few seeds for that, its lead must be over this share of its score."""
+    assert top.score is not None and bottom.score is not None
+    gain = gains(top, bottom)
+    lead = (top.score.mean - bottom.score.mean) * (1 if top.example.higher_is_better else -1)
+    if len(gain) >= FEWEST_SEEDS and np.ptp(gain) > 0:
+        return lead > 0 and p_above_zero(gain) < LEVEL
+    return lead > least_lead * abs(top.score.mean)
+
+
+def _standings(places: Places, rows: Sequence[str], scales: Mapping[str, Scale], baseline: str) -> list[Standing]:
     """The best first. Every task weighs the same, and its variants share that weight."""
     if not scales:
         return []
@@ -77,9 +108,16 @@ def standings_of(places: Places, rows: Sequence[str], scales: Mapping[str, Scale
             place.lost_seeds, scale.lost
         )
 
-    standings, reference = [], [scaled(baseline, column) for column in scales]
+    def seeds_due(row: str, column: str) -> dict[int, float]:
+        """The baseline's scaled scores. Automatic seeds stop early for a mixer whose comparison is settled."""
+        theirs, place = scaled(baseline, column), places.get((row, column))
+        if place is None or not place.has_auto_seeds:
+            return theirs
+        return {seed: score for seed, score in theirs.items() if seed < FIRST_LOOK or seed in scaled(row, column)}
+
+    standings = []
     for row in rows:
-        pairs = list(zip((scaled(row, column) for column in scales), reference, strict=True))
+        pairs = [(scaled(row, column), seeds_due(row, column)) for column in scales]
         standing = Standing(row, [column for column, (a, b) in zip(scales, pairs, strict=True) if b.keys() - a.keys()])
         if not standing.lacks and not any(places[row, column].by_seed for column in scales):
             standing.lacks = list(scales)

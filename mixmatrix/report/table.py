@@ -5,11 +5,15 @@ from rich.console import Console
 from rich.table import Table
 
 from mixmatrix.report.comparison import Comparison
+from mixmatrix.report.findings import findings
 from mixmatrix.report.notes import notes
 from mixmatrix.report.wording import Sheet, further_sheets, scores_sheet
 
 
 def print_table(comparison: Comparison, console: Console) -> None:
+    for sentence in findings(comparison).values():
+        console.print(sentence, soft_wrap=True)
+    console.print()
     scores = _table(scores_sheet(comparison))
     for column in scores.columns[1:]:
         column.justify = "right"

@@ -18,7 +18,7 @@ VIEWS = ("table", "charts")
 _DESCRIPTION = "mlflow.note.content"
 _OUR_DESCRIPTION = "mixmatrix.description"
 BASELINE_TAG, REPORT_TAG = "mixmatrix.baseline", "mixmatrix.report"  # the second names the run that holds the file
-REPORT_FILE, OVERALL = "report.html", "overall/scaled"
+REPORT_FILE, OVERALL = "report.html", ("overall/reach", "overall/scaled")
 PAGE = 100  # runs that the UI loads at once
 MOST_COLUMNS = 24  # a view must fit into a tag
 
@@ -27,11 +27,13 @@ def current_records(store: Store, experiment: Any) -> list[Record]:
     return [record for record in read_records(store, experiment.experiment_id) if record.current]
 
 
-def publish_views(store: Store, experiment: Any, records: Sequence[Record], ranked: bool | None = None) -> None:
-    """`ranked` says whether the runs have an overall score; by default their records do."""
-    if ranked is None:
-        ranked = any(math.isfinite(record.metrics.get(OVERALL, math.nan)) for record in records)
-    tags = {f"mlflow.sharedViewState.{name}": json.dumps(view) for name, view in _views(records, ranked).items()}
+def publish_views(
+    store: Store, experiment: Any, records: Sequence[Record], overall: Sequence[str] | None = None
+) -> None:
+    """`overall` names the overall scores that the runs have. By default their records say which."""
+    if overall is None:
+        overall = [name for name in OVERALL if any(math.isfinite(run.metrics.get(name, math.nan)) for run in records)]
+    tags = {f"mlflow.sharedViewState.{name}": json.dumps(view) for name, view in _views(records, overall).items()}
     if experiment.tags.get(_DESCRIPTION) == experiment.tags.get(_OUR_DESCRIPTION):  # unless the user has written one
         tags[_DESCRIPTION] = tags[_OUR_DESCRIPTION] = _description(records)
     for key, value in tags.items():
@@ -49,9 +51,9 @@ def report_page(experiment: Any) -> str | None:
     return holder and f"#/experiments/{experiment.experiment_id}/runs/{holder}/artifacts/{REPORT_FILE}"
 
 
-def _views(records: Sequence[Record], ranked: bool) -> dict[str, dict[str, Any]]:
+def _views(records: Sequence[Record], overall: Sequence[str]) -> dict[str, dict[str, Any]]:
     tasks = {record.column: metric_name(f"{record.column}/{record.metric}") for record in records}
-    metrics = dict(list(tasks.items())[:MOST_COLUMNS]) | ({OVERALL: OVERALL} if ranked else {})
+    metrics = dict(list(tasks.items())[:MOST_COLUMNS]) | {name: name for name in overall}
     labels = list(dict.fromkeys(record.label for record in records))
     columns = [f"metrics.`{metric}`" for metric in metrics.values()]
     table = {

@@ -92,19 +92,14 @@ def further_sheets(comparison: Comparison, with_costs: bool = True) -> list[Shee
         for p in places
         if p.row != baseline and several_seeds and (baseline, p.column) in comparison.places
     ]
-    marked = {place.row for place in places if place.marks and place.column in comparison.scales}
-    ranking = [standing_text(standing) for standing in comparison.standings]
-    for standing, cells in zip(comparison.standings, ranking, strict=True):
-        cells[2] += "*" * (standing.row in marked and standing.scaled is not None)
     terms = [[p.column, p.row, *_terms(p)] for p in places if p.example.match or p.example.search]
     costs = [[p.column, p.row, *_costs(p)] for p in places if with_costs]
     reported = [[p.column, p.row, score_text(p), *found] for p in places if (found := published_for(p))]
     extras = sorted({name for place in places for name in place.example.extra})
     extra = [[p.column, p.row, *(_extra(p, name) for name in extras)] for p in places if p.example.extra]
-    across = ["rank", "mixer", f"scaled ({comparison.control} 0, {baseline} 1)", f"chance of beating {baseline}"]
     sheets = [
         Sheet(f"Against {baseline}", ["task", "mixer", "difference", "verdict", f"matches {baseline}"], verdicts),
-        Sheet(f"Across {', '.join(comparison.scales)}", across, ranking),
+        _ranking_sheet(comparison),
         Sheet(
             "Matching and tuning",
             ["task", "mixer", "settings changed", "blocks against the baseline's", "rates tried"],
@@ -115,6 +110,25 @@ def further_sheets(comparison: Comparison, with_costs: bool = True) -> list[Shee
         Sheet("Further measures", ["task", "mixer", *extras], extra),
     ]
     return [_without_empty_columns(sheet) for sheet in sheets if sheet.rows]
+
+
+def _ranking_sheet(comparison: Comparison) -> Sheet:
+    """A ranking by reach has the scores on the other scale beside it."""
+    ranking, baseline = comparison.ranking, comparison.baseline
+    beside = [comparison.scaled] if ranking is comparison.reach else []
+    scales = [f"{each.metric} ({each.control} 0, {baseline} 1)" for each in (ranking, *beside)]
+    marked = {
+        place.row for column in ranking.scales for place in comparison.down(column) if place.marks and place.score
+    }
+    rows = []
+    for standing in ranking.standings:
+        rank, row, score, chance = standing_text(standing)
+        score += "*" * (row in marked and standing.scaled is not None)
+        others = [with_interval(found, "z.2f") if (found := each.overall(row)) else "" for each in beside]
+        rows.append([rank, row, score, *others, chance])
+    return Sheet(
+        f"Across {', '.join(ranking.scales)}", ["rank", "mixer", *scales, f"chance of beating {baseline}"], rows
+    )
 
 
 def _terms(place: Place) -> list[str]:

@@ -1,8 +1,7 @@
 """The model side of a task, and the training loop that all tasks share."""
 
 import functools
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,10 +11,10 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from mixmatrix.mixers.collector import collecting, layer_means
-from mixmatrix.registry.slots import slots_of
 from mixmatrix.tasks import predictor
 from mixmatrix.tasks.data import TaskData
 from mixmatrix.tasks.fitting import Teachers
+from mixmatrix.tasks.optimizer import build_optimizer
 from mixmatrix.tasks.schedule import lr_factor_with_fitting
 from mixmatrix.tasks.settings import TaskSettings
 
@@ -135,30 +134,12 @@ class Task(LightningModule):
 
     def configure_optimizers(self) -> Any:
         train = self.settings.train
-        spared = _spared_from_decay(self)
-        if train.decay_all:
-            spared = {name for name in spared if name.startswith(tuple(f"{path}." for path in slots_of(self)))}
-        learned = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
-        grouped = defaultdict(list)
-        for name, weight in learned.items():
-            grouped[self.lr_scale(name), name not in spared].append(weight)
-        groups = [
-            {"params": grouped[scale, decayed], "lr": train.lr * scale, "weight_decay": train.weight_decay * decayed}
-            for scale, decayed in sorted(grouped, reverse=True)
-        ]
-        # The fused kernel takes no complex weights, and Lightning cannot clip it under float16 loss scaling.
-        fused = self.trainer.precision != "16-mixed" and all(w.is_floating_point() for w in learned.values())
-        optimizer = torch.optim.AdamW(groups, lr=train.lr, betas=train.betas, fused=fused)
+        # Lightning cannot clip the gradients of a fused optimiser under float16 loss scaling.
+        optimizer = build_optimizer(self, train, self.lr_scale, may_fuse=self.trainer.precision != "16-mixed")
         fits = bool(train.fit_steps and self.teachers.fits)
-        factor = functools.partial(lr_factor_with_fitting, train, self.trainer.max_steps, fits)
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+        factors: list[Callable[[int], float]] = [
+            functools.partial(lr_factor_with_fitting, train, self.trainer.max_steps, fits, warmup=group["warmup"])
+            for group in optimizer.param_groups
+        ]
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factors)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
-
-
-def _spared_from_decay(model: nn.Module) -> set[str]:
-    """Biases and gains, and whatever a module lists in its `no_weight_decay()`."""
-    spared = {name for name, weight in model.named_parameters() if weight.ndim < 2}
-    for path, module in model.named_modules():
-        if callable(listed := getattr(module, "no_weight_decay", None)):
-            spared |= {f"{path}.{name}".lstrip(".") for name in listed()}
-    return spared

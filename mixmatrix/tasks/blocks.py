@@ -11,14 +11,16 @@ from mixmatrix.mixers.base import State
 from mixmatrix.mixers.layout import Layout
 from mixmatrix.mixers.site import Site
 from mixmatrix.registry.slots import Slot
+from mixmatrix.tasks.local_mixing import LocalMixing
 
 
 class Block(nn.Module):
-    """x += mixer(LN(x)), then x += MLP(LN(x)) unless the MLP has no width."""
+    """Any local mixing, then x += mixer(LN(x)), then x += MLP(LN(x)) unless the MLP has no width."""
 
-    def __init__(self, slot: Slot, hidden: int, eps: float, gelu: str, drop_path: float) -> None:
+    def __init__(self, slot: Slot, hidden: int, eps: float, gelu: str, drop_path: float, local_mixing: bool) -> None:
         super().__init__()
         dim = slot.site.dim
+        self.local_mixing = LocalMixing(slot.site) if local_mixing else None
         self.mixer_norm = nn.LayerNorm(dim, eps=eps)
         self.slot = slot
         self.drop_path = StochasticDepth(drop_path, "row") if drop_path else nn.Identity()
@@ -32,11 +34,16 @@ class Block(nn.Module):
             initialise(self.down, slot.site.out_init_std or slot.site.init_std)
 
     def forward(self, x: Tensor, layout: Layout | None = None) -> Tensor:
+        if self.local_mixing is not None:
+            x = self.local_mixing(x, layout)
         return self._finish(x, self.slot(self.mixer_norm(x), layout))
 
     def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
-        mixed, state = self.slot.step(self.mixer_norm(x), state)
-        return self._finish(x, mixed), state
+        filter_state, mixer_state = state or ((), None)
+        if self.local_mixing is not None:
+            x, filter_state = self.local_mixing.step(x, filter_state)
+        mixed, mixer_state = self.slot.step(self.mixer_norm(x), mixer_state)
+        return self._finish(x, mixed), (filter_state, mixer_state)
 
     def _finish(self, x: Tensor, mixed: Tensor) -> Tensor:
         x = x + self.drop_path(mixed)
@@ -52,6 +59,7 @@ class Transformer(nn.Module):
         uses: Collection[str] = (),
         *,
         mlp_ratio: float,
+        local_mixing: bool,
         eps: float = 1e-5,
         gelu: Literal["none", "tanh"] = "none",
         drop_path: float = 0,
@@ -59,7 +67,7 @@ class Transformer(nn.Module):
         super().__init__()
         hidden, last = round(mlp_ratio * site.dim), max(site.depth - 1, 1)
         self.blocks = nn.ModuleList(
-            Block(Slot(replace(site, layer=layer), uses), hidden, eps, gelu, drop_path * layer / last)
+            Block(Slot(replace(site, layer=layer), uses), hidden, eps, gelu, drop_path * layer / last, local_mixing)
             for layer in range(site.depth)
         )
         self.norm = nn.LayerNorm(site.dim, eps=eps)

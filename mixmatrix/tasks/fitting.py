@@ -70,7 +70,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def _pretrained_layer(slot: Slot) -> Mixer:
     with torch.random.fork_rng(devices=[]):
-        layer: Any = construct(MIXERS.get(BASELINE), {}, slot.site)
+        layer: Any = construct(MIXERS.get(BASELINE), {"rotary": False, "qk_norm": False}, slot.site)
     layer.inherit_attention(slot.pretrained_attention)
     return layer.eval().requires_grad_(False)
 

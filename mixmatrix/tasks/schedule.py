@@ -30,11 +30,16 @@ def lr_factor(train: TrainSettings, steps: int, step: int) -> float:
     return 1
 
 
-def lr_factor_with_fitting(train: TrainSettings, steps: int, fits: bool, step: int) -> float:
-    """`steps` includes those of fitting, which have a trapezoid of their own, or stand still if nothing `fits`."""
-    if step >= train.fit_steps:
-        return lr_factor(train, max(steps - train.fit_steps, 1), step - train.fit_steps)
-    return fits * train.fit_lr / train.lr * lr_factor(TrainSettings(), train.fit_steps, step)
+def lr_factor_with_fitting(train: TrainSettings, steps: int, fits: bool, step: int, warmup: float = 0) -> float:
+    """`steps` includes those of fitting, which have a trapezoid of their own, or stand still if nothing `fits`.
+
+    `warmup` is the share of the training steps that a mixer asked for.
+    """
+    if step < train.fit_steps:
+        return fits * train.fit_lr / train.lr * lr_factor(TrainSettings(), train.fit_steps, step)
+    steps, step = max(steps - train.fit_steps, 1), step - train.fit_steps
+    ramp = (step + 1) / (warmup * steps) if warmup else 1
+    return min(lr_factor(train, steps, step), ramp)
 
 
 def one_cycle(warmup: float, steps: int, step: int) -> float:
@@ -48,7 +53,8 @@ def cycle_beta(train: CyclicSettings, steps: int, step: int, optimizer: Optimize
     if train.schedule == "one_cycle" and train.low_beta is not None:
         first = _between(train.betas[0], train.low_beta, one_cycle(train.warmup, steps, step))
         for group in optimizer.param_groups:
-            group["betas"] = (first, train.betas[1])
+            if "betas" in group:  # Muon's groups have none
+                group["betas"] = (first, train.betas[1])
 
 
 def _between(low: float, high: float, share: float) -> float:

@@ -2,7 +2,7 @@
 
 import codecs
 from collections.abc import Callable
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -50,6 +50,12 @@ class DataSettings(Section):
             raise ValueError("should be an encoding such as utf-8, utf-16 or cp1252") from None
 
 
+class SampleVersion(Section):
+    """Joins the data settings of a task whose sample data has changed since it was released."""
+
+    sample_version: Annotated[int, Field(ge=1, le=2)] = 2  # 1 needs no reach; runs that trained on it are scored on it
+
+
 class TrainSettings(Section):
     steps: NonNegativeInt | None = None  # optimiser steps; overrides epochs; 0 scores the model as it starts
     epochs: PositiveFloat = 1
@@ -59,6 +65,7 @@ class TrainSettings(Section):
     fit_steps: NonNegativeInt = 0  # before those, in a pretrained model: mixers learn the attention that they replace
     fit_lr: PositiveFloat = 1e-3
 
+    optimizer: Literal["adamw", "muon"] = "adamw"  # muon trains the blocks' matrices, and leaves the rest to AdamW
     lr: PositiveFloat = 1e-3
     schedule: Literal["trapezoid", "cosine", "stepped_cosine", "one_cycle", "step", "constant"] = "trapezoid"
     warmup: Probability = 0.05  # of the steps
@@ -98,7 +105,26 @@ class CyclicSettings(TrainSettings):
     low_beta: Probability | None = None  # under one_cycle, the first beta falls to this as the rate peaks
 
 
-class StackSettings(Section):
+class BlockSettings(Section):
+    """What a present-day block adds to the published one. It is the same for every mixer."""
+
+    local_mixing: bool = False  # a gated filter of three taps before each mixer
+    rotary: bool = False  # rotary positions, in attention and in the mixers whose authors use them
+    qk_norm: bool = False  # in attention
+
+    @property
+    def keeps_pretrained_attention(self) -> bool:
+        return False
+
+    @property
+    def hints(self) -> dict[str, Any]:
+        """Fields of `Site`. Attention that starts from a pretrained layer must compute what that layer did."""
+        if self.keeps_pretrained_attention:
+            return {}
+        return {"rotary_positions": self.rotary, "normalised_qk": self.qk_norm}
+
+
+class StackSettings(BlockSettings):
     dim: PositiveInt = 64
     depth: PositiveInt = 2
     heads: PositiveInt = 4

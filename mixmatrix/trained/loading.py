@@ -133,7 +133,7 @@ def _compare_code(saved: Saved) -> None:
     used |= {(MIXERS, mixer["name"]): mixer["version"] for mixer in checkpoint["mixers"].values()}
     stored = f"--plugin {PREFIX}{saved.record.run_id} runs the source that the run stored" if saved.record else ""
     for (catalog, name), version in used.items():
-        if name not in catalog.names() or (catalog.get(name).built_in and not is_built_in(version)):
+        if name not in catalog or (catalog.get(name).built_in and not is_built_in(version)):
             missing = f"{saved.title} needs the {catalog.kind} plugin {name!r}; load it with --plugin FILE"
             raise UsageError(f"{missing}, or {stored}" if stored else missing)
         snapshot = take_snapshot(catalog.kind, catalog.get(name), saved.scratch)

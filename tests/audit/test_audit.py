@@ -21,7 +21,8 @@ PROMPTS = [torch.arange(length) * 7 % 50 for length in (1, 3, 9)]
 def model_with(**options):
     torch.manual_seed(0)
     model = GPT(GPTSettings(dim=16, heads=2, depth=2, context=32, init_std=0.3), 50)
-    fill_slots(model, [(MIXERS.get("plga"), {"cache": "g", "residuals": 1} | options)], seed=0)
+    published = {"cache": "g", "residuals": 1, "published_start": True}
+    fill_slots(model, [(MIXERS.get("plga"), published | options)], seed=0)
     for name, weight in model.named_parameters():
         if name.endswith(("operator.P", "operator.a")):
             weight.data *= 2

@@ -40,7 +40,7 @@ def test_list_shows_options_and_pairs_beside_a_broken_plugin(command):
 
 
 def test_list_of_one_name(command):
-    assert re.search(r"train\.batch_size +16 +16 +64 +512", command("list text"))
+    assert re.search(r"train\.batch_size +16 +4 +64 +512", command("list text"))
     assert "degree: of the polynomial" in command("list pom")
 
 
@@ -79,7 +79,8 @@ def test_check_passes_a_new_plugin_and_names_what_a_faulty_one_breaks(command):
 
 
 def test_audit_logs_its_figures_and_verdict_to_the_run(command):
-    command("run --preset smoke --tasks text --mixers plga,identity --set plga.chunk=2 --set plga.residuals=1 --debug")
+    options = "--set plga.chunk=2 --set plga.residuals=1 --set plga.published_start=true"
+    command(f"run --preset smoke --tasks text --mixers plga,identity {options} --debug")
     assert "Caching is not safe" in command("audit text/plga/0 --prompts 6 --tokens 8", status=1)
     store = Store(None)
     run = store.client.get_run(find_record(store, "text/plga/0", None).run_id)

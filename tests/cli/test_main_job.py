@@ -81,7 +81,7 @@ def test_help_imports_nothing_heavy(user):
 def test_the_closing_table_has_every_score_and_names_the_data(user, finished, scores):
     for label in LABELS:
         assert re.search(rf"{label} +{scores[label, 'imagenet']:.4f}.* {scores[label, 'text']:.4f}", finished.stdout)
-    assert "scattered digits: a trial on sample data" in finished.stdout
+    assert "kites: a trial on sample data" in finished.stdout
     assert "[8/8]" in finished.stderr and "mixmatrix ui" in finished.stderr
     assert sorted(path.name for path in user.folder.iterdir()) == ["mine.py", "mixmatrix-runs", "pooled.py"]
 

@@ -189,4 +189,4 @@ def test_version_is_pinned():
     task = build_task("coco", settings_of("coco"), THREE)
     reseed(0)
     loss = task.loss(batch_of((32, 48), (40, 24))).item()
-    assert (ObjectDetection.version, loss) == (1, pytest.approx(13.7788, abs=1e-3)), "results moved: raise version"
+    assert (ObjectDetection.version, loss) == (2, pytest.approx(13.7788, abs=1e-3)), "results moved: raise version"

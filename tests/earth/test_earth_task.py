@@ -192,8 +192,8 @@ def test_outputs_change_only_with_the_version(load):
     for readout in READOUTS:
         data = load(overrides={"model.readout": readout}, preset="quick")
         task, batch = build_task("earth", data.settings, data.info.facts), next(iter(data.train_dataloader()))
-        found += [task.loss(batch).item(), task(batch)[1, 2, 3, 4].item()]
-    assert (task.version, found) == (1, pytest.approx([1.89433, 0.15967, 1.89716, -0.22950], abs=1e-4))
+        found += [task.loss(batch).item(), task(batch)[1, 2, 3, 0].item()]
+    assert (task.version, found) == (2, pytest.approx([1.88239, -0.16910, 1.94960, 0.11276], abs=1e-4))
 
 
 def test_a_matrix_runs_a_cell_for_each_fold(write_pastis, tmp_path):

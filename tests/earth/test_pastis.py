@@ -169,29 +169,27 @@ def test_the_real_statistics_and_class_names(write_pastis):
     assert names == [*CLASSES, "void label"]
 
 
-def test_no_single_date_of_the_sample_gives_the_class_away(load):
+def test_the_samples_class_needs_both_halves_of_the_year(load):
     data = load()
 
     def pixels(split):
-        """[pixels, dates of the year, bands], NaN on the dates that a patch lacks, and their labels."""
-        areas = [data.read(area) for area in data.info.splits[split].areas]
-        series = torch.full((len(areas), 366, 10, 6, 6), torch.nan)
-        for row, area in zip(series, areas, strict=True):
-            row[area.days] = area.series[..., ::6, ::6]
-        series = series[:, ~series.isnan().all(0).flatten(1).all(1)].permute(0, 3, 4, 1, 2).flatten(0, 2)
-        labels = torch.stack([area.labels[::6, ::6] for area in areas]).flatten()
-        return series[labels >= 0].numpy(), labels[labels >= 0].numpy()
+        """[pixels, every tenth day, bands], from the nearest dates, and their labels."""
+        found, labels = [], []
+        for area in map(data.read, data.info.splits[split].areas):
+            series = area.series[..., ::6, ::6].flatten(2).numpy()
+            nearest = np.abs(area.days.numpy()[:, None] - np.arange(5, 365, 10)).argmin(0)
+            found.append(series[nearest].transpose(2, 0, 1))
+            labels.append(area.labels[::6, ::6].flatten().numpy())
+        found, labels = np.concatenate(found), np.concatenate(labels)
+        return found[labels >= 0], labels[labels >= 0]
 
-    def score(features):
-        (x, y), (new_x, new_y) = ((features(series), labels) for series, labels in (train, test))
-        known, new_known = ~np.isnan(x).all(1), ~np.isnan(new_x).all(1)
-        forest = ExtraTreesClassifier(20, min_samples_leaf=5, random_state=0).fit(x[known], y[known])
-        return balanced_accuracy_score(new_y[new_known], forest.predict(new_x[new_known]))
+    def score(dates):
+        (x, y), (new_x, new_y) = ((series[:, dates].reshape(len(series), -1), own) for series, own in (train, test))
+        return balanced_accuracy_score(new_y, ExtraTreesClassifier(40, random_state=0).fit(x, y).predict(new_x))
 
     train, test = pixels("train"), pixels("test")
-    best_date = max(score(lambda series, date=date: series[:, date]) for date in range(train[0].shape[1]))
-    all_dates = score(lambda series: series[..., 6] - series[..., 2])
-    assert best_date < 0.33 and all_dates > 0.45  # chance is 1 in 6
+    spring, autumn, year = map(score, (slice(18), slice(18, None), slice(None)))
+    assert max(spring, autumn) < 0.55 and year > 0.7  # chance is 1 in 6, and spring leaves two classes
 
 
 @torch.no_grad()

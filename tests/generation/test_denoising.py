@@ -169,4 +169,4 @@ def test_the_versions_are_pinned(name, clip, objective, loss):
     task = stirred(name, {"train.objective": objective}, TEN | {"clip": clip})
     torch.manual_seed(0)
     found = task.loss(Batch(torch.linspace(-1, 1, 2 * math.prod(clip)).view(2, *clip), torch.tensor([1, 7]))).item()
-    assert (task.version, found) == (1, pytest.approx(loss, abs=1e-4)), "results moved: raise version"
+    assert (task.version, found) == (2, pytest.approx(loss, abs=1e-4)), "results moved: raise version"

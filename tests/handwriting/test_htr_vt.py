@@ -183,12 +183,12 @@ def test_sizes_that_cannot_work_are_refused(overrides, cause):
         (STEMS["resnet"] | {"model.padding": "white", "model.positions": "published"}, [0.6928, 135.92]),
     ],
 )
-def test_version_1_gives_these_numbers(overrides, expected):
+def test_version_2_gives_these_numbers(overrides, expected):
     """If they change, so must the task's version, or old runs will be compared with new ones."""
     overrides = overrides | DISTORTED | {"train.batch_size": 4}
     info = describe("handwriting")
     task = task_of(overrides, facts=info.facts)
     batch = next(iter(HandwritingData(task.settings, info, seed=0).train_dataloader()))
     reseed(0)
-    assert task.version == 1
+    assert task.version == 2
     assert [float(batch.images.mean()), task.loss(batch).item()] == pytest.approx(expected, rel=1e-3)

@@ -258,15 +258,21 @@ def test_tables_read_like_files(clean, tmp_path):
     assert info.fingerprint == clean.fingerprint
 
 
-def test_no_digit_of_the_sample_data_is_in_both_splits(monkeypatch, tmp_path):
-    used, compose = [], sample._compose
-    monkeypatch.setattr(sample, "LINES_OF_A_FORM", 1)
-    monkeypatch.setattr(sample, "_compose", lambda digits, *rest: used.append(digits) or compose(digits, *rest))
-    sample._write(tmp_path)
-    lines = len(describe("handwriting", tmp_path).splits["train"])
-    train, val = ({digit.tobytes() for line in part for digit in line} for part in (used[:lines], used[lines:]))
-    assert not train & val
-    assert len(val) > len(digits_by_split()["val"][0]) / 3
+def test_no_digit_of_the_sample_data_is_in_both_splits():
+    train, val = ({digit.tobytes() for digit in digits} for digits, _ in digits_by_split().values())
+    assert len(val) > 300 and not train & val
+
+
+def test_each_line_of_the_sample_data_has_one_clue_to_its_hand(monkeypatch):
+    drawn, blank = [], Image.new("L", (8, 8))
+    monkeypatch.setattr(sample, "_angle", lambda rng, crossed: drawn.append("crossed" if crossed else "angle") or blank)
+    monkeypatch.setattr(sample, "_stroke", lambda rng: drawn.append("stroke") or blank)
+    for seed in range(20):
+        drawn.clear()
+        _, text = sample._line(np.random.default_rng(seed), *digits_by_split()["val"])
+        [clue] = [glyph for glyph in drawn if glyph != "angle"]
+        reading = {"crossed": "7", "stroke": "1", "angle": "1" if clue == "crossed" else "7"}
+        assert [digit for digit in text if digit in "17"] == [reading[glyph] for glyph in drawn]
 
 
 def test_real_iam_lines_are_held_out_by_form():

@@ -18,7 +18,7 @@ from mixmatrix.mixers.collector import collecting, layer_means, open_collector
 from mixmatrix.registry.builtin import MAIN_MIXERS
 from mixmatrix.registry.seeding import reseed
 from mixmatrix.tasks.handwriting.data import HandwritingData
-from mixmatrix.tasks.handwriting.sample import digit_lines
+from mixmatrix.tasks.handwriting.sample import lines_in_two_hands
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*LeafSpec")
 
@@ -52,7 +52,7 @@ class Recorder(Callback):
 @pytest.fixture(scope="module")
 def three_splits(tmp_path_factory):
     file = tmp_path_factory.mktemp("lines") / "lines.csv"
-    images = sorted(digit_lines().rglob("*.png"))[:24]
+    images = sorted(lines_in_two_hands().rglob("*.png"))[:24]
     splits = ["train"] * 16 + ["val"] * 4 + ["test"] * 4
     rows = [f"{image},{number % 7}1,{splits[number]}\n" for number, image in enumerate(images)]
     file.write_text("image,text,split\n" + "".join(rows))

@@ -130,4 +130,4 @@ def test_mixup_refuses_an_odd_batch():
 def test_version_is_pinned():
     task = build_task("imagenet", settings_of("imagenet"), TEN)
     loss = task.loss((torch.linspace(-2, 2, 6144).view(2, 3, 32, 32), torch.tensor([1, 7]))).item()
-    assert (ImageClassification.version, loss) == (1, pytest.approx(2.27566, abs=1e-4)), "results moved: raise version"
+    assert (ImageClassification.version, loss) == (2, pytest.approx(2.27566, abs=1e-4)), "results moved: raise version"

@@ -251,4 +251,5 @@ def test_real_data_sets_are_read_and_stay_on_disk(name, sizes):
 
 def test_sample_data_says_what_it_is_and_shares_no_picture():
     info = describe("imagenet")
-    assert (info.sample, info.facts["classes"], info.notes) == (True, list("0123456789"), [])
+    classes = [f"{digit}-{bow}" for digit in range(5) for bow in ("plain", "two-tone")]
+    assert (info.sample, info.facts["classes"], info.notes) == (True, classes, [])

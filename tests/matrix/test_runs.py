@@ -74,9 +74,8 @@ def test_a_run_holds_what_the_contract_lists(store, whole):
     params, metrics, tags = run.data.params, run.data.metrics, run.data.tags
     assert (run.info.run_name, run.info.status) == ("text/fresh/0", "FINISHED")
     expected = {"task": "text", "mixer": "fresh", "label": "fresh", "seed": "0", "preset": "smoke", "split": "val"}
-    assert (
-        params.items() >= (expected | {"model.context": "32", "dataset": "Python's help topics (sample data)"}).items()
-    )
+    expected |= {"model.context": "32", "dataset": "a play with recurring names (sample data)"}
+    assert params.items() >= expected.items()
     assert metrics["score"] == metrics["text/bits_per_byte"] == metrics["val/bits_per_byte"] == cell.score
     assert min(metrics[f"cost/{name}"] for name in ("parameters", "step_time_ms", "peak_memory_mb")) > 0
     assert [point.step for point in store.client.get_metric_history(cell.run_id, "train/loss")] == [1, 2, 3, 4]
@@ -105,7 +104,7 @@ def test_the_checkpoint_is_the_model_that_was_scored(store, whole, name):
         unwrapped(task.get_submodule(place).mixer).load_state_dict(mixer["weights"])
     for batch in getattr(task.Data(settings, describe(name), 0), f"{cell.split}_dataloader")():
         task.evaluate(batch)
-    assert (saved["format"], task.scores()[task.metric]) == (1, pytest.approx(cell.score, rel=1e-5))
+    assert (saved["format"], task.scores()[task.metric]) == (2, pytest.approx(cell.score, rel=1e-5))
 
 
 def test_a_score_depends_on_the_cell_alone(run, whole):

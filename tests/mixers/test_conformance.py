@@ -10,6 +10,7 @@ D, d = 32, 16  # the width and the head's, which `check_mixer` uses
 MEASURED = {
     "attention": ("global", "yes", f"grows by {2 * D + 1}"),
     "identity": ("none", "yes", 0),
+    "local": ("local: 1 ", "no", 2 * D),
     "pom": ("global", "yes", 2 * D + 1),
     "pom2024": ("global", "yes", 4 * D + 1),
     "pom_hybrid": ("global", "yes", 2 * D + 1),

@@ -30,10 +30,11 @@ pytestmark = pytest.mark.parametrize("name", [*list_mixers(), "pooled", "recurre
 
 SOFTMAX = {"attention", "plga", "window", "bigbird", "knn"}
 HAS_QUERIES_AND_KEYS = {*SOFTMAX, "performer", "hydra", "efficient", "angular", "enhanced", "focused", "sima"}
-NEVER_WRITES_TO_A_PREFIX = {"identity", "padre", "conv2former"}
+NEVER_WRITES_TO_A_PREFIX = {"identity", "local", "padre", "conv2former"}
 READS_A_CONTEXT = {
     "attention",
     "identity",
+    "local",
     "pom",
     "padre",
     "plga",
@@ -81,10 +82,10 @@ def assert_positions_are_used(name, slot, x, layout):
     """Where there are queries and keys, on those alone; elsewhere on the input, which is marked."""
     y, without = slot(x, layout), replace(layout, pos=None)
     adapted = "positions added to the input" in bridges_in_use(slot, exact=False)
-    assert adapted == (name not in {*HAS_QUERIES_AND_KEYS, "identity"})
+    assert adapted == (name not in {*HAS_QUERIES_AND_KEYS, "identity", "local"})
     if adapted:
         assert_same(y, slot(x + layout.pos, without))
-    elif name in HAS_QUERIES_AND_KEYS:
+    elif name != "identity":
         assert_differs(y, slot(x, without))
     if name in SOFTMAX:
         same = x[:, :1].expand_as(x)  # with equal values, no change to the scores can show
@@ -211,7 +212,7 @@ def test_video_reading_a_caption(name):
     assert_same(y[1:2], slot(x[1:2], Layout(context=caption[1:2, 1:3])), PADDED.get(name, 1e-9))
     if name != "identity":
         assert_differs(y[:1], slot(x[:1], Layout(context=tokens(1, 5, seed=2))))
-    if name not in {"identity", "padre"}:
+    if name not in {"identity", "local", "padre"}:
         assert torch.equal(y[2], slot.mixer.out(x.new_zeros(12, slot.mixer.out.in_features)))
 
 

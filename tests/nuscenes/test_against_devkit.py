@@ -21,7 +21,7 @@ from mixmatrix.tasks.nuscenes.batch import Detections
 from mixmatrix.tasks.nuscenes.classes import ATTRIBUTES, CLASSES, LABEL_OF_CATEGORY, RACK, VALIDATION_SCENES
 from mixmatrix.tasks.nuscenes.evaluator import NuScenesScores
 from mixmatrix.tasks.nuscenes.keyframes import boxes_in_frame
-from mixmatrix.tasks.nuscenes.sample import simulated_streets
+from mixmatrix.tasks.nuscenes.sample import streets_of_three_kinds
 
 ERRORS = {"translation": "trans", "scale": "scale", "orientation": "orient", "velocity": "vel", "attribute": "attr"}
 
@@ -143,7 +143,7 @@ def test_classes_and_splits_are_the_official_ones():
 
 
 def test_the_devkit_opens_the_sample_data_and_finds_the_points_in_their_boxes():
-    devkit = NuScenes("v1.0-trainval", str(simulated_streets()), verbose=False)
+    devkit = NuScenes("v1.0-trainval", str(streets_of_three_kinds()), verbose=False)
     counted, stated, speeds = [], [], []
     for sample in devkit.sample[:60]:
         path, boxes, _ = devkit.get_sample_data(sample["data"]["LIDAR_TOP"])

@@ -209,7 +209,7 @@ def test_outputs_change_only_with_the_version(info):
     batch = next(iter(data.train_dataloader()))
     torch.manual_seed(0)
     found = [task.loss(batch).item(), task.eval()(scored(data, 0))[100, 3].item()]
-    assert (task.version, found) == (1, pytest.approx([4.31373, -0.23158], abs=1e-4)), "results moved: raise version"
+    assert (task.version, found) == (2, pytest.approx([4.30917, -0.21641], abs=1e-4)), "results moved: raise version"
 
 
 def test_a_run_on_rooms_leaves_a_picture(write_scannet, tmp_path):

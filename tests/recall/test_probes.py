@@ -71,7 +71,7 @@ def test_accuracy_is_over_answers_and_the_version_is_pinned():
     task = build_task("recall", settings_of("recall"), {}).eval()
     tokens, targets = torch.tensor(sequences()).unbind(1)
     loss = task.loss((tokens, targets)).item()
-    assert (Recall.version, loss) == (1, pytest.approx(4.16553, abs=1e-4)), "results moved: raise version"
+    assert (Recall.version, loss) == (2, pytest.approx(4.16553, abs=1e-4)), "results moved: raise version"
 
     targets[targets != IGNORED] = task(tokens, targets != IGNORED).argmax(1)
     targets[:15, -1] = 63  # one wrong answer more in a quarter of the sequences

@@ -3,10 +3,13 @@
 from typing import Literal
 
 import pytest
-from mixer_helpers import DIM, Pooled, Recurrent
+from mixer_helpers import DIM, Pooled, Recurrent, plugin_source
 from torch import nn
 
 from mixmatrix import Mixer, UsageError, create_mixer, list_mixers, register_mixer
+from mixmatrix.matrix.plan import plan
+from mixmatrix.matrix.spec import read_matrix
+from mixmatrix.mixers.local import Local
 from mixmatrix.mixers.pom import PoM
 from mixmatrix.registry.catalog import MIXERS, Catalog
 from mixmatrix.registry.options import check_options
@@ -14,7 +17,7 @@ from mixmatrix.registry.options import check_options
 
 def test_the_decorator_returns_the_class_and_lists_the_name():
     assert register_mixer("My-mixer_2")(Pooled) is Pooled
-    assert list_mixers()[:5] == ["attention", "identity", "pom", "padre", "plga"]
+    assert list_mixers()[:6] == ["attention", "identity", "local", "pom", "padre", "plga"]
     assert list_mixers()[-1] == "My-mixer_2"
     assert create_mixer("My-mixer_2", DIM, expand=3).inner.module.up.out_features == 3 * DIM
 
@@ -67,7 +70,7 @@ def test_entry_points_load_lazily_and_a_broken_one_harms_no_other(tmp_path, monk
     (tmp_path / "exits_on_import.py").write_text("raise SystemExit('no GPU')")
     monkeypatch.syspath_prepend(tmp_path)
 
-    catalog = Catalog("mixer", MIXERS.built_in, MIXERS.reserved)
+    catalog = Catalog("mixer", MIXERS.built_in, MIXERS.reserved, MIXERS.second_names)
     assert {"good", "bad"} <= set(catalog.names()) and not catalog.loaded
     with pytest.raises(UsageError, match="'bad' failed to load from exits_on_import: SystemExit: no GPU"):
         catalog.get("bad")
@@ -169,3 +172,12 @@ def test_a_plain_module_is_handed_the_fields_that_it_names_if_the_site_has_them(
         9,
     )
     assert create_mixer("asks", 8).inner.module.given == (8, 1, False, 0, 512)
+
+
+def test_a_plugin_keeps_the_name_local_and_the_control_takes_its_second_name(tmp_path):
+    (plugin := tmp_path / "mine.py").write_text(plugin_source("local"))
+    flags = {"tasks": "imagenet", "preset": "smoke", "plugins": [str(plugin)]}
+    cells = plan(read_matrix(None, flags), tmp_path, in_processes=False)
+    labels = [cell.contender.label for cell in cells]
+    assert labels == ["attention", "identity", "local_control", "pom", "padre", "plga", "local"]
+    assert MIXERS.get("local").cls.__name__ == "Scale" and MIXERS.get("local_control").cls is Local

@@ -9,7 +9,8 @@ from task_helpers import build_task, settings_of
 from torch import nn
 
 from mixmatrix import Layout, create_mixer
-from mixmatrix.registry.costs import blocks_of, counting, parameters
+from mixmatrix.registry.costs import counting, parameters
+from mixmatrix.registry.slots import blocks_of
 
 N, D, H = 100, 48, 3
 PROJECTIONS, d = 4 * N * D * D, D // H

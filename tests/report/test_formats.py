@@ -72,6 +72,7 @@ def test_markdown_renders_to_the_labels_and_to_no_markup(store):
     assert [row[0].text for row in page.find("table/tbody")][2:] == LABELS
     assert {element.tag for element in page.iter()} == {
         "page",
+        "p",
         "h2",
         "table",
         "thead",

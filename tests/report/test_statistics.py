@@ -28,9 +28,9 @@ def assert_no_more_often_than_the_level(events):
 
 
 @pytest.mark.parametrize("seeds", [3, 8])
-def test_with_no_true_difference_a_report_has_any_verdict_no_more_often_than_the_level(seeds):
+def test_with_no_true_difference_a_mixer_has_any_verdict_no_more_often_than_the_level(seeds):
     random = np.random.default_rng(0)
-    reports = (simulated(random, seeds) for _ in range(1000))
+    reports = (simulated(random, seeds, tasks=6, mixers=1) for _ in range(1000))
     assert_no_more_often_than_the_level(
         [any(p.verdict in ("better", "worse") for p in r.places.values()) for r in reports]
     )
@@ -67,6 +67,13 @@ def test_the_figures_are_scipys():
     assert place.margin == pytest.approx(0.02 * 0.7075) and place.matches
 
 
+def test_a_mixers_verdicts_do_not_depend_on_the_other_mixers_in_the_report():
+    base, mine = runs("attention", [0.70, 0.72, 0.68]), runs("mine", [0.80, 0.84, 0.79])
+    others = [runs(f"m{number}", [0.71, 0.70, 0.69]) for number in range(20)]
+    alone, in_a_crowd = (compared(base, mine, *crowd).places["mine", "t"] for crowd in ([], others))
+    assert alone.p_value == in_a_crowd.p_value and in_a_crowd.verdict == "better"
+
+
 def test_holms_steps():
     assert holm([0.04, 0.01, 0.03, 0.005]) == pytest.approx([0.06, 0.03, 0.06, 0.02])
 
@@ -90,7 +97,7 @@ def test_too_few_seeds_give_no_verdict_and_say_how_many_would():
 def test_differences_with_no_spread_are_no_certainty():
     report = compared(runs("attention", [0.5] * 3), runs("mine", [1.0] * 3), runs("twin", [0.5] * 3))
     assert [report.places[row, "t"].verdict for row in ("mine", "twin")] == ["inconclusive"] * 2
-    assert report.places["mine", "t"].seeds_needed == 7
+    assert report.places["mine", "t"].seeds_needed == 6
 
 
 def test_a_margin_counts_only_if_the_first_run_had_it_and_against_its_own_baseline():
@@ -126,20 +133,50 @@ def two_tasks(*more):
 
 
 def standing(report, row):
-    return next(each for each in report.standings if each.row == row)
+    return next(each for each in report.ranking.standings if each.row == row)
 
 
 def test_tasks_meet_on_a_scale_from_the_control_to_the_baseline():
     ahead, behind = np.array([1.0, 1.04, 0.96, 1.0]), np.array([0.6, 0.81, 0.5, 0.49])
     report = two_tasks(runs("mine", ahead), runs("mine", 10 - behind, "u", higher_is_better=False))
-    assert [report.places["mine", task].scaled for task in "tu"] == pytest.approx([1.5, 0.5])
-    assert {each.row: each.scaled.mean for each in report.standings} == pytest.approx(
+    assert [report.scaled.of(report.places["mine", task]) for task in "tu"] == pytest.approx([1.5, 0.5])
+    assert {each.row: each.scaled.mean for each in report.scaled.standings} == pytest.approx(
         {"attention": 1, "mine": 1, "identity": 0}
     )
     welch = stats.ttest_ind((ahead - BASE) / 0.8, -(behind - BASE) / 0.8, equal_var=False).confidence_interval()
     assert standing(report, "mine").scaled.interval == pytest.approx((1 + welch.low, 1 + welch.high))
     chances = [stats.mannwhitneyu(own, BASE).statistic / 16 for own in (ahead, behind)]
     assert standing(report, "mine").improvement == pytest.approx(np.mean(chances))
+
+
+BUILT_IN = {"tags": {"version.mixer": "1"}}
+LOCAL = [0.60, 0.62, 0.57, 0.61]
+
+
+def test_the_ranking_runs_from_local_to_the_baseline_and_keeps_the_older_scale_beside_it():
+    report = two_tasks(
+        runs("local", LOCAL, **BUILT_IN),
+        runs("local", 10 - np.array([0.81, 0.80, 0.79, 0.80]), "u", higher_is_better=False, **BUILT_IN),
+        runs("mine", [0.65] * 4),
+        runs("mine", 10 - np.array([1.2] * 4), "u", higher_is_better=False),
+    )
+    assert report.ranking.metric == "reach" and standing(report, "mine").rank == 2
+    assert report.reach.overall("mine").mean == pytest.approx(0.25)
+    assert report.scaled.overall("mine").mean == pytest.approx((0.625 + 2) / 2)
+    assert "u does not separate attention from local, so it does not count for reach." in notes(report)
+
+
+@pytest.mark.parametrize(("local", "separates"), [(0.799, False), (0.9, False), (0.7, True)])
+def test_with_one_seed_a_lead_over_local_that_may_be_noise_gives_no_scale(local, separates):
+    report = compared(runs("attention", [0.8]), runs("identity", [0.4]), runs("local", [local], **BUILT_IN))
+    assert report.reach.separates("t") is separates
+    assert any("rewards any mixing of neighbours" in line for line in notes(report)) != separates
+
+
+def test_a_plugin_that_is_called_local_is_no_control():
+    plugin = runs("local", [0.7] * 4, tags={"version.mixer": "0123456789ab"})
+    assert two_tasks(plugin).ranking.metric == "scaled"
+    assert two_tasks(plugin, runs("local_control", LOCAL, **BUILT_IN)).reach.control == "local_control"
 
 
 @pytest.mark.parametrize(("seeds", "chance"), [(1, None), (2, None), (3, 1.0)])
@@ -165,14 +202,18 @@ def test_a_mixer_that_skips_a_task_is_not_ranked():
     report = two_tasks(
         runs("vision", [2.0, 2.1, 2.2, 2.0]), runs("vision", ["unsupported"] * 4, "u", higher_is_better=False)
     )
-    assert [(each.row, each.rank) for each in report.standings] == [("attention", 1), ("identity", 2), ("vision", None)]
+    assert [(each.row, each.rank) for each in report.scaled.standings] == [
+        ("attention", 1),
+        ("identity", 2),
+        ("vision", None),
+    ]
     assert standing(report, "vision").lacks == ["u"] and standing(report, "vision").scaled is None
 
 
 @pytest.mark.parametrize("control", [[0.9, 0.9, 0.9, 0.9], [0.70, 0.90, 0.70, 0.88]])
 def test_a_task_where_attention_does_not_beat_identity_is_flagged_and_not_ranked(control):
     report = two_tasks(runs("attention", BASE, "v"), runs("identity", control, "v"))
-    assert (report.blunt, list(report.scales)) == (["v"], ["t", "u"])
+    assert (report.scaled.blunt, list(report.scaled.scales)) == (["v"], ["t", "u"])
     assert any(line.startswith("v does not tell mixers apart") for line in notes(report))
 
 

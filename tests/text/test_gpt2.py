@@ -86,4 +86,4 @@ def test_generation_from_the_state_follows_the_parallel_pass(mixer):
 def test_version_is_pinned():
     tokens = torch.tensor([list(TEXT.encode()[:33])])
     loss = build_task("text", settings_of("text"), BYTES).loss((tokens[:, :-1], tokens[:, 1:], None)).item()
-    assert (LanguageModelling.version, loss) == (1, pytest.approx(5.57961, abs=1e-4)), "results moved: raise version"
+    assert (LanguageModelling.version, loss) == (2, pytest.approx(5.57961, abs=1e-4)), "results moved: raise version"

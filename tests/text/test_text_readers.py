@@ -198,7 +198,7 @@ def test_another_encoding_can_be_named(tmp_path):
 
 def test_a_real_corpus_is_read_and_stays_on_disk():
     folder = reference("data/tinyshakespeare")
-    info = describe("text", folder, preset="quick")
+    info = describe("text", folder, {"data.eval_bytes": 10**6})
     assert info.splits["val"].total_bytes == (folder / "input.txt").stat().st_size // 10
     assert info.splits["train"][0][0][1:14].tolist() == list(b"First Citizen")
     assert len(pickle.dumps(info)) < 2000

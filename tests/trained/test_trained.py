@@ -18,8 +18,8 @@ from torchmetrics.functional.text import char_error_rate
 import mixmatrix
 from mixmatrix import UsageError
 from mixmatrix.registry import builtin
-from mixmatrix.tasks.earth.sample import simulated_parcels
-from mixmatrix.tasks.imagenet.sample import scattered_digits
+from mixmatrix.tasks.earth.sample import two_season_parcels
+from mixmatrix.tasks.imagenet.sample import kites
 from mixmatrix.tasks.reading.sources import files_under
 from mixmatrix.trained.onnx_files import write_onnx
 
@@ -47,7 +47,7 @@ def test_scoring_again_gives_the_runs_own_scores(runs, command, task):
         ("imagenet", "model.image_size=96", "loss"),
         ("text", "model.context=8", "loss"),
         ("earth", "model.window=12", "loss"),
-        ("handwriting", "model.width=32", "loss"),
+        ("handwriting", "model.width=160", "loss"),
         ("points", "model.whole_scene=true", "loss"),
         ("imagegen", "sampling.steps=3", "fd_pixels"),
         ("videogen", "data.frames=3", "flow_error"),
@@ -73,7 +73,7 @@ def test_other_data_is_matched_by_class_name(runs, command):
     model = runs.load("imagenet")
     for split in ("train", "val"):
         for name in model.facts["classes"][3:6]:
-            shutil.copytree(scattered_digits() / split / name, Path("few", split, name))
+            shutil.copytree(kites() / split / name, Path("few", split, name))
     files = files_under(Path("few/val"))
     truth = torch.tensor([model.facts["classes"].index(file.parent.name) for file in files])
     loss = torch.nn.functional.cross_entropy(model(torch.cat([model.preprocess(file)[0] for file in files])), truth)
@@ -185,7 +185,7 @@ def test_maps_are_those_that_were_scored(runs, command):
     accuracy = (maps == truth)[truth != areas[0].scene.void].mean()
     assert accuracy == pytest.approx(runs.metrics("earth")["test/accuracy"])
     assert Image.open(found[0]["picture"]).size == truth.shape[:0:-1]
-    assert len(runs.load("earth").inputs_in(str(simulated_parcels()))) > len(areas)
+    assert len(runs.load("earth").inputs_in(str(two_season_parcels()))) > len(areas)
 
 
 def test_a_scene_needs_no_labels(runs, tmp_path):

@@ -11,10 +11,10 @@ from task_helpers import describe
 from torchmetrics.functional.text import char_error_rate
 
 from mixmatrix import UsageError
-from mixmatrix.tasks.coco.sample import digit_scenes
-from mixmatrix.tasks.earth.sample import simulated_parcels
-from mixmatrix.tasks.imagenet.sample import scattered_digits
-from mixmatrix.tasks.text.data import _help_topics
+from mixmatrix.tasks.coco.sample import digit_flocks
+from mixmatrix.tasks.earth.sample import two_season_parcels
+from mixmatrix.tasks.imagenet.sample import kites
+from mixmatrix.tasks.text.sample import play_with_names
 from mixmatrix.tasks.videogen.sample import sliding_digits
 
 
@@ -31,8 +31,8 @@ def whole(command):
 @pytest.mark.parametrize(
     ("task", "sample", "part", "figure"),
     [
-        ("imagenet", scattered_digits, "val", "loss"),
-        ("coco", digit_scenes, "annotations/instances_val2017.json", "ap50"),
+        ("imagenet", kites, "val", "loss"),
+        ("coco", digit_flocks, "annotations/instances_val2017.json", "ap50"),
         ("videogen", sliding_digits, "val", "flow_error"),
     ],
 )
@@ -80,9 +80,9 @@ def test_earth(runs, whole):
     ("task", "data", "cause"),
     [
         ("imagenet", None, "give it with --data"),
-        ("imagenet", scattered_digits, "for data with no splits"),
-        ("earth", simulated_parcels, "for data with no splits"),
-        ("text", _help_topics, "was trained on"),
+        ("imagenet", kites, "for data with no splits"),
+        ("earth", two_season_parcels, "for data with no splits"),
+        ("text", play_with_names, "was trained on"),
     ],
 )
 def test_what_would_score_training_data_is_refused(command, task, data, cause):

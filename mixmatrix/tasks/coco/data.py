@@ -15,7 +15,8 @@ from mixmatrix.tasks.coco.batch import Batch, Sample, Truth, collate
 from mixmatrix.tasks.coco.box_tables import read_box_tables
 from mixmatrix.tasks.coco.coco_files import read_coco
 from mixmatrix.tasks.coco.mmdet_detector import model_config
-from mixmatrix.tasks.coco.sample import digit_scenes
+from mixmatrix.tasks.coco.sample import digit_flocks
+from mixmatrix.tasks.coco.sample_v1 import digit_scenes
 from mixmatrix.tasks.coco.settings import CocoSettings, DETRSettings
 from mixmatrix.tasks.data import DataInfo, TaskData
 from mixmatrix.tasks.normalise import normalised
@@ -24,6 +25,7 @@ from mixmatrix.tasks.reading.sources import locate
 from mixmatrix.tasks.reading.tables import open_tables
 from mixmatrix.tasks.reading.weights import fetch
 
+SAMPLES = {1: ("digit scenes", digit_scenes), 2: ("flocks of digits", digit_flocks)}
 LARGEST_RAW_ID = 10_000
 
 
@@ -39,7 +41,7 @@ class CocoData(TaskData):
     @classmethod
     def describe(cls, settings: CocoSettings) -> DataInfo:
         data, model = settings.data, settings.model
-        source = locate(data, "digit scenes", digit_scenes)
+        source = locate(data, *SAMPLES[settings.data.sample_version])
         beyond_the_settings = _model_files(model)
         notes: list[str] = []
         if (tables := open_tables(source)) is not None:
@@ -54,7 +56,8 @@ class CocoData(TaskData):
         for split, part in info.splits.items():
             assert isinstance(part, AnnotatedImages)
             objects = part.objects
-            if crowded := (np.bincount(objects[objects[:, 7] == 0, 0].astype(int)) > model.queries).sum():
+            crowded = (np.bincount(objects[objects[:, 7] == 0, 0].astype(int)) > model.queries).sum()
+            if crowded and model.has_decoder:
                 notes.append(f"{split} images with more objects than the model's {model.queries} queries: {crowded}")
         if model.pretrained:
             notes.append(f"the model starts from {model.pretrained}")

@@ -1,4 +1,8 @@
-"""DETR (Carion et al., arXiv 2005.12872): post-norm layers, with positions added to queries and keys in each."""
+"""DETR (Carion et al., arXiv 2005.12872): post-norm layers, with positions added to queries and keys in each.
+
+Its decoder attends to the whole image, and so gives the model reach whatever the encoder's mixer is. With
+`head="tokens"` there is no decoder, as in encoder-only DETR (Sun et al., arXiv 2011.10881).
+"""
 
 import math
 from dataclasses import replace
@@ -14,6 +18,7 @@ from mixmatrix.tasks.coco.backbone import STRIDES, build_backbone
 from mixmatrix.tasks.coco.batch import Batch, Detections, corners
 from mixmatrix.tasks.coco.loss import set_loss
 from mixmatrix.tasks.coco.settings import DETRSettings
+from mixmatrix.tasks.local_mixing import LocalMixing
 
 
 class DETR(nn.Module):
@@ -22,13 +27,14 @@ class DETR(nn.Module):
         dim, self.class_weight = settings.dim, class_weight
         self.backbone, channels = build_backbone(settings)
         self.projection = nn.Conv2d(channels, dim, 1)
-        self.queries = nn.Parameter(torch.randn(settings.queries, dim))
+        self.queries = nn.Parameter(torch.randn(settings.queries, dim)) if settings.has_decoder else None
 
         site = _attention_site(settings)
         # A wide image and a tall one are padded to a square. Rounding in the resize can add a pixel.
         most = math.ceil((settings.longest_side + 1) / STRIDES[settings.backbone]) ** 2
+        on_image = replace(site, grid_dims=2, max_len=most, **settings.hints)
         self.encoder = nn.ModuleList(
-            Layer([Slot(replace(site, layer=layer, grid_dims=2, max_len=most), ["keep", "pos"])], settings, "encoder")
+            Layer([Slot(replace(on_image, layer=layer), ["keep", "pos"])], settings, "encoder")
             for layer in range(settings.depth)
         )
         self.decoder = nn.ModuleList(
@@ -37,26 +43,32 @@ class DETR(nn.Module):
                 settings,
                 "decoder",
             )
-            for layer in range(settings.decoder_depth)
+            for layer in range(settings.decoder_depth if settings.has_decoder else 0)
         )
         self.norm = nn.LayerNorm(dim)
         self.classifier = nn.Linear(dim, classes + 1)  # the last is "no object"
         self.regressor = nn.Sequential(
-            nn.Linear(dim, dim), nn.ReLU(), nn.Linear(dim, dim), nn.ReLU(), nn.Linear(dim, 4), nn.Sigmoid()
+            nn.Linear(dim, dim), nn.ReLU(), nn.Linear(dim, dim), nn.ReLU(), nn.Linear(dim, 4)
         )
 
     def forward(self, images: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Logits [layers, B, Q, classes + 1] and boxes [layers, B, Q, 4], from every layer of the decoder."""
+        """Logits [layers, B, Q, classes + 1] and boxes [layers, B, Q, 4], from every layer of the decoder.
+
+        Without a decoder there is one layer, and Q is the number of tokens.
+        """
         features = self.projection(self.backbone(images))
         B, dim, rows, columns = features.shape
         if real is not None:
             real = F.interpolate(real[:, None].float(), (rows, columns))[:, 0].bool()
-        pos = sine_positions(features.new_ones(1, rows, columns) if real is None else real, dim)
+        inside = features.new_ones(1, rows, columns) if real is None else real
+        pos = sine_positions(inside, dim)
         keep = None if real is None else real.flatten(1)
 
         memory = features.flatten(2).mT
         for layer in self.encoder:
             memory = layer(memory, Layout(keep=keep, grid=(rows, columns), pos=pos))
+        if self.queries is None:
+            return self._predict_from_tokens(memory, inside)
 
         among_queries = Layout(pos=self.queries[None])
         to_image = Layout(pos=self.queries[None], context=memory, context_keep=keep, context_pos=pos)
@@ -65,7 +77,15 @@ class DETR(nn.Module):
             x = layer(x, among_queries, to_image)
             outputs.append(x)
         x = self.norm(torch.stack(outputs))
-        return self.classifier(x).float(), self.regressor(x).float()
+        return self.classifier(x).float(), self.regressor(x).sigmoid().float()
+
+    def _predict_from_tokens(self, memory: Tensor, inside: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token corrects a box around its own cell. A token of the padding says "no object", and has no box."""
+        x = self.norm(memory)
+        logits, boxes = self.classifier(x).float(), (self.regressor(x).float() + anchors(inside).logit(1e-3)).sigmoid()
+        is_real = inside.bool().flatten(1)[..., None]
+        no_object = F.pad(logits.new_full((logits.shape[-1] - 1,), -100.0), (0, 1))
+        return torch.where(is_real, logits, no_object)[None], torch.where(is_real, boxes, 0)[None]
 
     def loss(self, batch: Batch) -> Tensor:
         logits, boxes = self(batch.images, batch.real)
@@ -79,11 +99,13 @@ class DETR(nn.Module):
 
 
 class Layer(nn.Module):
-    """x = LN(x + mix(x)) for each of its mixers, then x = LN(x + MLP(x))."""
+    """Any local mixing, then x = LN(x + mix(x)) for each of its mixers, then x = LN(x + MLP(x))."""
 
     def __init__(self, mixers: list[nn.Module], settings: DETRSettings, stack: str) -> None:
         super().__init__()
         dim, hidden = settings.dim, settings.hidden(stack)
+        is_filtered = settings.local_mixing and stack == "encoder"  # the decoder's queries have no neighbours
+        self.local_mixing = LocalMixing(Site(dim=dim, grid_dims=2)) if is_filtered else None
         self.mixers = nn.ModuleList(mixers)
         self.norms = nn.ModuleList(nn.LayerNorm(dim) for _ in range(len(mixers) + 1))
         self.up, self.down = nn.Linear(dim, hidden), nn.Linear(hidden, dim)
@@ -92,6 +114,8 @@ class Layer(nn.Module):
         nn.init.xavier_uniform_(self.down.weight)
 
     def forward(self, x: Tensor, *layouts: Layout) -> Tensor:
+        if self.local_mixing is not None:
+            x = self.local_mixing(x, layouts[0])
         for mix, norm, layout in zip(self.mixers, self.norms, layouts, strict=False):
             x = norm(x + self.dropout(mix(x, layout)))
         return self.norms[-1](x + self.dropout(self.down(self.dropout(self.up(x).relu()))))
@@ -138,7 +162,15 @@ def sine_positions(real: Tensor, dim: int) -> Tensor:
     return torch.cat(tables, dim=3).flatten(1, 2)
 
 
+def anchors(real: Tensor) -> Tensor:
+    """[B, H W, 4] for a mask [B, H, W]: a box two cells wide around each cell, in shares of the unpadded image."""
+    counts = torch.stack([real.float().cumsum(axis) for axis in (2, 1)], dim=-1).flatten(1, 2)  # column, then row
+    cells = counts.amax(1, keepdim=True).expand_as(counts)
+    return torch.cat([(counts - 0.5) / cells, (2 / cells).clamp(max=0.5)], dim=-1)
+
+
 def _decoder_attention(site: Site, settings: DETRSettings) -> list[nn.Module]:
     if not settings.mix_decoder:
         return [StockAttention(site), StockAttention(site)]
+    site = replace(site, **settings.hints | {"rotary_positions": False})  # the queries have no order
     return [Slot(replace(site, max_len=settings.queries), ["pos"]), Slot(replace(site, cross=True), ["keep", "pos"])]

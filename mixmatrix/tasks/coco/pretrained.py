@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from mixmatrix.errors import UsageError
 from mixmatrix.registry.slots import Slot
 from mixmatrix.tasks.coco.model import DETR, StockAttention
+from mixmatrix.tasks.local_mixing import local_mixing_weights
 from mixmatrix.tasks.reading.weights import fetch, load_weights
 
 _RENAMED = {
@@ -65,7 +66,7 @@ def load_detr(model: DETR, source: str, class_names: Sequence[str | None], inher
 
     for part, ours in model.classifier.state_dict().items():
         weights[f"classifier.{part}"] = _rows_by_name(weights[f"classifier.{part}"], their_names, ours, class_names)
-    _load(model, weights, source)
+    _load(model, weights | local_mixing_weights(model), source)
 
 
 def _pop_attention(weights: dict[str, Tensor], place: str) -> dict[str, Tensor]:

@@ -4,16 +4,16 @@ from typing import Literal, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from mixmatrix.tasks.settings import DataSettings, Probability, Section, TaskSettings
+from mixmatrix.tasks.settings import BlockSettings, DataSettings, Probability, SampleVersion, Section, TaskSettings
 
 
-class DetectionDataSettings(DataSettings):
+class DetectionDataSettings(DataSettings, SampleVersion):
     image_column: str | None = None
     box_format: Literal["xywh", "xyxy"] | None = None  # of a table, where the boxes fit either
     skip_corrupt: bool = False
 
 
-class DETRSettings(Section):
+class DETRSettings(BlockSettings):
     backbone: Literal["resnet50", "small"] = "resnet50"
     backbone_weights: str | None = None  # a ResNet-50 in timm's format, by hub id or folder
     pretrained: str | None = None  # a whole DETR, such as facebook/detr-resnet-50
@@ -26,6 +26,7 @@ class DETRSettings(Section):
     mlp_ratio: PositiveFloat = 8
     mixer_mlp_ratio: PositiveFloat | None = None  # in the layers that hold the mixer, if it differs
     dropout: Probability = 0.1
+    head: Literal["queries", "tokens"] = "queries"  # tokens: no decoder; each token of the encoder predicts a box
     queries: PositiveInt = 100
     raw_ids: bool = False  # one output for every number up to the largest category id, used or not
     mix_decoder: bool = False  # the mixer also replaces the decoder's self- and cross-attention
@@ -33,6 +34,15 @@ class DETRSettings(Section):
 
     image_size: PositiveInt = 800  # the short side
     longest_side: PositiveInt = 1333
+
+    @property
+    def has_decoder(self) -> bool:
+        """The settings that are about DETR's decoder bring it back, whatever the head."""
+        return self.head == "queries" or self.mix_decoder or bool(self.mmdet or self.pretrained)
+
+    @property
+    def keeps_pretrained_attention(self) -> bool:
+        return bool(self.pretrained) and self.inherit_attention
 
     def hidden(self, stack: str) -> int:
         """The width of the MLPs in the encoder or the decoder."""

@@ -25,7 +25,7 @@ from mixmatrix.tasks.coco.settings import CocoSettings
 class ObjectDetection(Task):
     """Object detection with DETR."""
 
-    version = 1
+    version = 2
     Settings, Data, Predictor = CocoSettings, CocoData, Detector
     presets = task_config("coco")["presets"]
     mlp_setting = "model.mixer_mlp_ratio"

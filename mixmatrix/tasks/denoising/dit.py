@@ -18,6 +18,7 @@ from mixmatrix.mixers.site import Site
 from mixmatrix.registry.slots import Slot
 from mixmatrix.tasks.denoising.settings import DiTSettings
 from mixmatrix.tasks.denoising.sinusoids import position_table, sinusoids
+from mixmatrix.tasks.local_mixing import LocalMixing
 
 
 class Condition(NamedTuple):
@@ -29,10 +30,12 @@ class Condition(NamedTuple):
 class DiTBlock(nn.Module):
     """x += gate * f(LN(x) * (1 + scale) + shift), for f the cross mixer if there is text, the mixer, and the MLP."""
 
-    def __init__(self, site: Site, mlp_ratio: float, reads_text: bool) -> None:
+    def __init__(self, site: Site, settings: DiTSettings, reads_text: bool) -> None:
         super().__init__()
-        dim, hidden = site.dim, round(mlp_ratio * site.dim)
-        self.cross = Slot(replace(site, cross=True, causal=False, grid_dims=2), ["keep"]) if reads_text else None
+        dim, hidden = site.dim, round(settings.mlp_ratio * site.dim)
+        in_a_frame = replace(site, causal=False, grid_dims=2)
+        self.local_mixing = LocalMixing(in_a_frame) if settings.local_mixing else None
+        self.cross = Slot(replace(in_a_frame, cross=True, rotary_positions=False), ["keep"]) if reads_text else None
         self.slot = Slot(site, ["step"] if site.causal else [])
         self.mlp = nn.Sequential(xavier(dim, hidden), nn.GELU("tanh"), xavier(hidden, dim))
         self.modulation = _zeros(dim, (11 if reads_text else 6) * dim)
@@ -47,6 +50,10 @@ class DiTBlock(nn.Module):
         self, mix: Callable[[Tensor], tuple[Tensor, State]], x: Tensor, c: Tensor, condition: Condition, layout: Layout
     ) -> tuple[Tensor, State]:
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate, *for_text = self.modulation(c).split(x.shape[2], dim=2)
+        if self.local_mixing is not None:  # within each frame, so that a stream has nothing more to keep
+            assert layout.grid is not None
+            frame = layout.grid[-2:]
+            x = self.local_mixing(x.reshape(-1, math.prod(frame), x.shape[2]), Layout(grid=frame)).reshape(x.shape)
         if for_text:
             x = x + self._read_text(x, condition, layout, *for_text)
         mixed, state = mix(_modulated(x, shift, scale))
@@ -91,9 +98,10 @@ class DiT(nn.Module):
             max_len=math.prod(grid) // self.patch**2,
             init_std=(2 * dim) ** -0.5,  # Xavier's, for queries, keys and values as one matrix
             out_init_std=dim**-0.5,
+            **settings.hints,
         )
         self.blocks = nn.ModuleList(
-            DiTBlock(replace(site, layer=layer), settings.mlp_ratio, reads_text) for layer in range(settings.depth)
+            DiTBlock(replace(site, layer=layer), settings, reads_text) for layer in range(settings.depth)
         )
         self.modulation, self.head = _zeros(dim, 2 * dim), _zeros(dim, outputs * self.patch**2)
 

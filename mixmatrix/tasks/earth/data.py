@@ -11,13 +11,15 @@ from torch import Tensor
 
 from mixmatrix.errors import UsageError
 from mixmatrix.tasks.data import DataInfo, TaskData
-from mixmatrix.tasks.earth.sample import simulated_parcels
+from mixmatrix.tasks.earth.sample import two_season_parcels
+from mixmatrix.tasks.earth.sample_v1 import simulated_parcels
 from mixmatrix.tasks.earth.scenes import Area
 from mixmatrix.tasks.earth.settings import EarthSettings
 from mixmatrix.tasks.earth.splits import describe_series
 from mixmatrix.tasks.earth.windows import Window, Windows, chosen_frames, day_of_year
 from mixmatrix.tasks.reading.sources import locate
 
+SAMPLES = {1: ("simulated parcels", simulated_parcels), 2: ("parcels with two growths", two_season_parcels)}
 VOID = -1
 PREVIEW_AREAS, PREVIEW_SIDE = 4, 128
 
@@ -47,7 +49,7 @@ class EarthData(TaskData):
                 "this preset is for PASTIS, which is not downloaded for you; get it by way of "
                 "https://github.com/VSainteuf/pastis-benchmark and add --data TASK=PATH"
             )
-        return describe_series(locate(settings.data, "simulated parcels", simulated_parcels), settings)
+        return describe_series(locate(settings.data, *SAMPLES[settings.data.sample_version]), settings)
 
     def transform(self, sample: Window, training: bool) -> Sample:
         if training and self.settings.augment.policy == "overhead":

@@ -30,7 +30,7 @@ class TSViT(nn.Module):
         dim, std, side = settings.dim, settings.init_std, settings.window // settings.patch
         self.window, self.patch = settings.window, settings.patch
         self.prefix = classes if settings.readout == "published" else 0
-        site = Site(dim=dim, heads=settings.heads, bias=False, init_std=std)
+        site = Site(dim=dim, heads=settings.heads, bias=False, init_std=std, **settings.hints)
 
         self.patches = nn.Linear(settings.patch**2 * bands, dim)
         self.days = nn.Linear(DAYS, dim)
@@ -39,14 +39,19 @@ class TSViT(nn.Module):
             replace(site, depth=settings.depth, max_len=self.prefix + settings.max_dates),
             ["keep", "prefix"] if self.prefix else ["keep"],
             mlp_ratio=settings.mlp_ratio,
+            local_mixing=settings.local_mixing,
         )
-        self.positions = nn.Parameter((std or 1) * torch.randn(side, side, dim))
-        self.spatial = Transformer(
-            replace(site, depth=settings.spatial_depth or settings.depth, grid_dims=2, max_len=side**2),
-            ["keep"],
-            mlp_ratio=settings.mlp_ratio,
-        )
-        self.head_norm = nn.LayerNorm(dim)
+        self.spatial = None
+        if spatial_depth := settings.depth if settings.spatial_depth is None else settings.spatial_depth:
+            self.positions = nn.Parameter((std or 1) * torch.randn(side, side, dim))
+            self.spatial = Transformer(
+                replace(site, depth=spatial_depth, grid_dims=2, max_len=side**2),
+                ["keep"],
+                mlp_ratio=settings.mlp_ratio,
+                local_mixing=settings.local_mixing,
+            )
+        # With no spatial encoder the head is linear in the mean over dates, so only the mixer relates one to another.
+        self.head_norm = nn.Identity() if self.spatial is None else nn.LayerNorm(dim)
         self.head = nn.Linear(dim, settings.patch**2)
         for linear in (self.days, self.head):
             initialise(linear, std)
@@ -68,11 +73,13 @@ class TSViT(nn.Module):
         rows, columns = patches.shape[-2:]
         streams = self._read_dates(patches.flatten(3).permute(0, 3, 1, 2), days)
 
-        keep = None
-        if inside is not None:
-            keep = F.pad(inside, to_whole_patches)[:, ::p, ::p].flatten(1).repeat_interleave(K, dim=0)
-        x = streams.transpose(1, 2).flatten(0, 1) + self.positions[:rows, :columns].flatten(0, 1)  # [B K, N, D]
-        x = self.spatial(x.contiguous(), Layout(keep=keep, grid=(rows, columns)))
+        x = streams.transpose(1, 2).flatten(0, 1)  # [B K, N, D]
+        if self.spatial is not None:
+            keep = None
+            if inside is not None:
+                keep = F.pad(inside, to_whole_patches)[:, ::p, ::p].flatten(1).repeat_interleave(K, dim=0)
+            x = x + self.positions[:rows, :columns].flatten(0, 1)
+            x = self.spatial(x.contiguous(), Layout(keep=keep, grid=(rows, columns)))
         logits = self.head(self.head_norm(x)).mT.reshape(B, K * p * p, rows, columns)
         return F.pixel_shuffle(logits, p)[..., :H, :W]
 

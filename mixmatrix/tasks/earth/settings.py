@@ -2,14 +2,14 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from mixmatrix.tasks.settings import DataSettings, Section, TaskSettings, TransformerSettings
+from mixmatrix.tasks.settings import DataSettings, SampleVersion, Section, TaskSettings, TransformerSettings
 
 FOLDS = (1, 2, 3, 4, 5)
 
 
-class SeriesSettings(DataSettings):
+class SeriesSettings(DataSettings, SampleVersion):
     fold: Annotated[int, Field(ge=FOLDS[0], le=FOLDS[-1])] = FOLDS[0]
     protocol: Literal["whole", "published"] = "whole"  # every pixel once, or TSViT's windows and order of dates
     nodata: float | None = None  # a value that stands for no observation, as NaN does
@@ -21,7 +21,7 @@ class SeriesSettings(DataSettings):
 
 
 class TSViTSettings(TransformerSettings):
-    spatial_depth: PositiveInt | None = None  # by default `depth`, which is the temporal encoder's
+    spatial_depth: NonNegativeInt | None = None  # by default `depth`, which is the temporal encoder's
     init_std: PositiveFloat | None = None  # type: ignore[assignment]  # TSViT keeps PyTorch's initialisation
     window: PositiveInt = 24  # the side, in pixels, of what the model sees at once
     patch: PositiveInt = 2

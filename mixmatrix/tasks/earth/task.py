@@ -26,7 +26,7 @@ _CONFIG = task_config("earth")
 class CropSegmentation(Task):
     """Crop segmentation of satellite image time series with TSViT."""
 
-    version = 1
+    version = 2
     Settings, Data, Predictor = EarthSettings, EarthData, Mapper
     presets, sizes, folds = _CONFIG["presets"], _CONFIG["sizes"], FOLDS
     metric, higher_is_better = "miou", True

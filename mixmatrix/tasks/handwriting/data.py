@@ -10,9 +10,12 @@ from torch import Tensor
 from mixmatrix.tasks.data import DataInfo, TaskData
 from mixmatrix.tasks.handwriting.augment import WHITE, relight, restroke, warp
 from mixmatrix.tasks.handwriting.corpus import describe_lines
-from mixmatrix.tasks.handwriting.sample import digit_lines
+from mixmatrix.tasks.handwriting.sample import lines_in_two_hands
+from mixmatrix.tasks.handwriting.sample_v1 import digit_lines
 from mixmatrix.tasks.handwriting.settings import FRAME, GAP, HandwritingSettings
 from mixmatrix.tasks.reading.sources import locate
+
+SAMPLES = {1: ("digit lines", digit_lines), 2: ("digits in two hands", lines_in_two_hands)}
 
 
 class Batch(NamedTuple):
@@ -26,7 +29,7 @@ class HandwritingData(TaskData):
 
     @classmethod
     def describe(cls, settings: HandwritingSettings) -> DataInfo:
-        return describe_lines(locate(settings.data, "digit lines", digit_lines), settings)
+        return describe_lines(locate(settings.data, *SAMPLES[settings.data.sample_version]), settings)
 
     def transform(self, sample: tuple[list[Image.Image], str], training: bool) -> tuple[np.ndarray, str]:
         lines, text = sample

@@ -27,8 +27,14 @@ class Recogniser(nn.Module):
         self.stem = build_stem(settings)
         self.mask_token = nn.Parameter(0.02 * torch.randn(dim))
         self.register_buffer("positions", _positions(settings, length), persistent=False)
-        site = Site(dim=dim, heads=settings.heads, depth=settings.depth, max_len=length, init_std=std)
-        self.encoder = Transformer(site, ["keep"] if self.masked else [], mlp_ratio=settings.mlp_ratio, eps=1e-6)
+        site = Site(dim=dim, heads=settings.heads, depth=settings.depth, max_len=length, init_std=std, **settings.hints)
+        self.encoder = Transformer(
+            site,
+            ["keep"] if self.masked else [],
+            mlp_ratio=settings.mlp_ratio,
+            local_mixing=settings.local_mixing,
+            eps=1e-6,
+        )
         self.head = nn.Linear(dim, classes)
         initialise(self.head, std)
 

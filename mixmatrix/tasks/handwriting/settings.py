@@ -8,6 +8,7 @@ from pydantic import NonNegativeFloat, PositiveInt, model_validator
 from mixmatrix.tasks.reading.listings import ListingSettings
 from mixmatrix.tasks.settings import (
     Probability,
+    SampleVersion,
     Section,
     TaskSettings,
     TrainSettings,
@@ -18,7 +19,7 @@ FRAME = 4  # columns of pixels in a token
 GAP = 2 * FRAME  # of white between joined lines, where the space between their transcripts is read
 
 
-class LineDataSettings(ListingSettings):
+class LineDataSettings(ListingSettings, SampleVersion):
     lines: PositiveInt = 1  # of one page, joined side by side into a sample
     image_column: str | None = None
     page_column: str | None = None  # by default `page` or `form`, or else the image's name less its last number

@@ -31,7 +31,7 @@ _CONFIG = task_config("handwriting")
 class HandwritingRecognition(Task):
     """Handwritten text recognition with HTR-VT."""
 
-    version = 1
+    version = 2
     Settings, Data, Predictor = HandwritingSettings, HandwritingData, Reader
     presets = _CONFIG["presets"]
     metric, higher_is_better = "cer", False

@@ -32,7 +32,7 @@ _CONFIG = task_config("imagegen")
 class ImageGeneration(Denoising):
     """Class-conditional image generation with DiT."""
 
-    version = 1
+    version = 2
     Settings, Data, Predictor = ImageGenSettings, ImageGenData, ImageGenerator
     presets, sizes = _CONFIG["presets"], _CONFIG["sizes"]
     metric = "fid"

@@ -8,11 +8,14 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from mixmatrix.tasks.data import DataInfo, TaskData
-from mixmatrix.tasks.imagenet.sample import scattered_digits
+from mixmatrix.tasks.imagenet.sample import kites
+from mixmatrix.tasks.imagenet.sample_v1 import scattered_digits
 from mixmatrix.tasks.imagenet.settings import ImageNetSettings
 from mixmatrix.tasks.normalise import MEAN, STD, normalised
 from mixmatrix.tasks.reading.labelled import describe_labelled_images
 from mixmatrix.tasks.reading.sources import locate
+
+SAMPLES = {1: ("scattered digits", scattered_digits), 2: ("kites", kites)}
 
 
 class ImageNetData(TaskData):
@@ -20,7 +23,7 @@ class ImageNetData(TaskData):
 
     @classmethod
     def describe(cls, settings: ImageNetSettings) -> DataInfo:
-        return describe_labelled_images(locate(settings.data, "scattered digits", scattered_digits), settings.data)
+        return describe_labelled_images(locate(settings.data, *SAMPLES[settings.data.sample_version]), settings.data)
 
     def transform(self, sample: tuple[Image.Image, int], training: bool) -> tuple[Tensor, int]:
         image, label = sample

@@ -24,9 +24,24 @@ class ViT(nn.Module):
         self.patches = nn.Conv2d(3, dim, settings.patch, stride=settings.patch)
         self.class_token = nn.Parameter(std * torch.randn(1, 1, dim)) if self.prefix else None
         self.positions = nn.Parameter(std * torch.randn(1, length, dim))
-        site = Site(dim=dim, heads=settings.heads, depth=settings.depth, grid_dims=2, max_len=length, init_std=std)
+        site = Site(
+            dim=dim,
+            heads=settings.heads,
+            depth=settings.depth,
+            grid_dims=2,
+            max_len=length,
+            init_std=std,
+            **settings.hints,
+        )
         uses = ["prefix"] if self.prefix else []
-        self.encoder = Transformer(site, uses, mlp_ratio=settings.mlp_ratio, eps=1e-6, drop_path=settings.drop_path)
+        self.encoder = Transformer(
+            site,
+            uses,
+            mlp_ratio=settings.mlp_ratio,
+            local_mixing=settings.local_mixing,
+            eps=1e-6,
+            drop_path=settings.drop_path,
+        )
         self.head = nn.Linear(dim, classes)
         initialise(self.head, std)
 

@@ -1,32 +1,58 @@
-"""Sample data in ImageNet's layout: one real digit a picture, anywhere, so that no single patch shows its class."""
+"""Sample data in ImageNet's layout: kites, whose class depends on two parts that lie far apart.
+
+A kite's sail is a real digit, and a long string leads from it to a bow. The class is the digit, and whether the bow
+has the sail's colour. So a model that sees neighbours alone can learn half of the answer, and reach adds the rest.
+"""
 
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from mixmatrix.tasks.digits import digits_by_split
 from mixmatrix.tasks.reading.cache import cached
 
-VERSION = 1
-SIDE = 64
-SMALLEST, LARGEST = 36, 52  # a digit's side, against patches of 8
-PICTURES_OF_EACH = {"train": 4, "val": 2}
+VERSION = 2
+DIGITS = 5  # 0 to 4, each of which makes two classes
+SIDE = 48
+SAIL, BOW = 16, 10  # their sides, against patches of 4
+STEP = 4  # a sail moves by whole patches, so that a tiny model learns to read it in a few hundred steps
+APART = 30  # the least distance from the middle of the sail to that of the bow, along one of the axes
+COLOURS = ((255, 230, 60), (90, 230, 255))
+SKY, STRING = (124, 116, 104), (90, 90, 90)
+PICTURES_OF_EACH = {"train": 8, "val": 4}
 
 
-def scattered_digits() -> Path:
+def kites() -> Path:
     return cached("sample-imagenet", VERSION, _write)
 
 
 def _write(root: Path) -> None:
     rng = np.random.default_rng(0)
-    for split, (images, values) in digits_by_split().items():
-        for number in range(PICTURES_OF_EACH[split] * len(images)):
-            image, value = images[number % len(images)], values[number % len(images)]
-            side = int(rng.integers(SMALLEST, LARGEST + 1))
-            left, top = rng.integers(0, SIDE - side + 1, size=2).tolist()
-            picture = Image.new("L", (SIDE, SIDE))
-            picture.paste(Image.fromarray(image).resize((side, side), Image.Resampling.BICUBIC), (left, top))
-            folder = root / split / str(value)
+    for split, (digits, values) in digits_by_split(DIGITS).items():
+        for number in range(PICTURES_OF_EACH[split] * len(digits)):
+            digit, value = digits[number % len(digits)], values[number % len(digits)]
+            sail_colour, bow_colour = (COLOURS[choice] for choice in rng.integers(len(COLOURS), size=2))
+            folder = root / split / f"{value}-{'plain' if sail_colour == bow_colour else 'two-tone'}"
             folder.mkdir(parents=True, exist_ok=True)
-            picture.save(folder / f"{number:05}.JPEG", quality=90)
+            _kite(rng, digit, sail_colour, bow_colour).save(folder / f"{number:05}.JPEG", quality=95, subsampling=0)
+
+
+def _kite(
+    rng: np.random.Generator, digit: np.ndarray, sail_colour: tuple[int, int, int], bow_colour: tuple[int, int, int]
+) -> Image.Image:
+    sail = bow = np.zeros(2, int)  # their middles
+    while np.abs(sail - bow).max() < APART:
+        sail = SAIL // 2 + STEP * rng.integers((SIDE - SAIL) // STEP + 1, size=2)
+        bow = rng.integers(BOW // 2, SIDE - BOW // 2, size=2)
+
+    picture = Image.new("RGB", (SIDE, SIDE), SKY)
+    draw = ImageDraw.Draw(picture)
+    bend = (sail + bow) / 2 + rng.uniform(-6, 6, size=2)
+    draw.line([*sail, *bend, *bow], fill=STRING)
+    left, top = (sail - SAIL // 2).tolist()
+    draw.rectangle([left, top, left + SAIL - 1, top + SAIL - 1], fill=SKY)
+    picture.paste(sail_colour, (left, top), Image.fromarray(digit).resize((SAIL, SAIL), Image.Resampling.BICUBIC))
+    corners = bow + BOW // 2 * np.array([[-1, -1], [1, 1], [1, -1], [-1, 1]])
+    draw.polygon(corners.flatten().tolist(), fill=bow_colour)
+    return picture

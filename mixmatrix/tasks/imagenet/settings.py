@@ -5,7 +5,11 @@ from typing import Literal, Self
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
 from mixmatrix.tasks.reading.labelled import LabelledImageSettings
-from mixmatrix.tasks.settings import Probability, Section, TaskSettings, TransformerSettings
+from mixmatrix.tasks.settings import Probability, SampleVersion, Section, TaskSettings, TransformerSettings
+
+
+class ImageSettings(LabelledImageSettings, SampleVersion):
+    pass
 
 
 class ViTSettings(TransformerSettings):
@@ -37,7 +41,7 @@ class AugmentSettings(Section):
 
 
 class ImageNetSettings(TaskSettings):
-    data: LabelledImageSettings = LabelledImageSettings()
+    data: ImageSettings = ImageSettings()
     model: ViTSettings = ViTSettings()
     augment: AugmentSettings = AugmentSettings()
 

@@ -28,7 +28,7 @@ _CONFIG = task_config("imagenet")
 class ImageClassification(Task):
     """Image classification with DeiT."""
 
-    version = 1
+    version = 2
     Settings, Data, Predictor = ImageNetSettings, ImageNetData, Classifier
     presets, sizes = _CONFIG["presets"], _CONFIG["sizes"]
     metric, higher_is_better = "top1", True

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from mixmatrix.mixers.layout import Layout
 from mixmatrix.mixers.site import Site
 from mixmatrix.registry.slots import Slot
+from mixmatrix.tasks.local_mixing import LocalMixing
 from mixmatrix.tasks.nuscenes.layers import normed_mlp, xavier
 from mixmatrix.tasks.nuscenes.pillars import Pillars
 from mixmatrix.tasks.nuscenes.sets import Sets, Windows
@@ -25,8 +26,9 @@ class DSVT(nn.Module):
             depth=depth,
             init_std=(2 * dim) ** -0.5,  # Xavier's, for one matrix [3 dim, dim] and one that is square
             out_init_std=dim**-0.5,
+            **settings.hints,
         )
-        self.layers = nn.ModuleList(SetLayer(replace(site, layer=layer), settings.mlp_ratio) for layer in range(depth))
+        self.layers = nn.ModuleList(SetLayer(replace(site, layer=layer), settings) for layer in range(depth))
         self.positions = nn.ModuleList(normed_mlp(2, dim, dim) for _ in range(depth))
         self.block_norms = nn.ModuleList(nn.LayerNorm(dim) for _ in range(0, depth, settings.block_depth))
         xavier(self)
@@ -52,16 +54,19 @@ class DSVT(nn.Module):
 
 
 class SetLayer(nn.Module):
-    """h = LN(x + mix(x)), h = LN(h + MLP(h)), and then LN(h + x)."""
+    """Any local mixing, then h = LN(x + mix(x)), h = LN(h + MLP(h)), and then LN(h + x)."""
 
-    def __init__(self, site: Site, mlp_ratio: float) -> None:
+    def __init__(self, site: Site, settings: DSVTSettings) -> None:
         super().__init__()
-        dim, hidden = site.dim, round(mlp_ratio * site.dim)
+        dim, hidden = site.dim, round(settings.mlp_ratio * site.dim)
+        self.local_mixing = LocalMixing(site) if settings.local_mixing else None
         self.slot = Slot(site, ["keep", "pos"])
         self.mlp = nn.Sequential(nn.Linear(dim, hidden), nn.GELU(), nn.Linear(hidden, dim))
         self.mixer_norm, self.mlp_norm, self.out_norm = (nn.LayerNorm(dim) for _ in range(3))
 
     def forward(self, x: Tensor, pos: Tensor, sets: Sets) -> Tensor:
+        if self.local_mixing is not None:
+            x = sets.scatter(self.local_mixing(sets.gather(x), Layout(keep=sets.keep)))
         mixed = self.slot(sets.gather(x), Layout(keep=sets.keep, pos=sets.gather(pos)))
         h = self.mixer_norm(x + sets.scatter(mixed))
         h = self.mlp_norm(h + self.mlp(h))

@@ -11,10 +11,12 @@ from mixmatrix.tasks.nuscenes.augment import augment, cropped
 from mixmatrix.tasks.nuscenes.batch import Batch, collate
 from mixmatrix.tasks.nuscenes.keyframes import Cloud, Keyframes
 from mixmatrix.tasks.nuscenes.pasting import ObjectBank
-from mixmatrix.tasks.nuscenes.sample import simulated_streets
+from mixmatrix.tasks.nuscenes.sample import random_streets, streets_of_three_kinds
 from mixmatrix.tasks.nuscenes.settings import NuScenesSettings
 from mixmatrix.tasks.nuscenes.splits import balanced, describe_nuscenes
 from mixmatrix.tasks.reading.sources import locate
+
+SAMPLES = {1: ("simulated streets", random_streets), 2: ("streets of three kinds", streets_of_three_kinds)}
 
 
 class NuScenesData(TaskData):
@@ -26,7 +28,7 @@ class NuScenesData(TaskData):
 
     @classmethod
     def describe(cls, settings: NuScenesSettings) -> DataInfo:
-        info = describe_nuscenes(locate(settings.data, "simulated streets", simulated_streets), settings.data)
+        info = describe_nuscenes(locate(settings.data, *SAMPLES[settings.data.sample_version]), settings.data)
         if settings.augment.paste:
             _bank(info)
         if settings.augment.balance:

@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,24 +12,33 @@ import numpy as np
 from PIL import Image
 
 from mixmatrix.tasks.nuscenes.classes import ATTRIBUTES, LABEL_OF_CATEGORY, VALIDATION_SCENES, usual_attributes
-from mixmatrix.tasks.nuscenes.simulation import SENSOR_PLACE, SENSOR_YAW, Mover, street, sweep
+from mixmatrix.tasks.nuscenes.simulation import SENSOR_PLACE, SENSOR_YAW, Mover, sweep
+from mixmatrix.tasks.nuscenes.streets import Street, random_street, street_of_a_kind
 from mixmatrix.tasks.reading.cache import cached
 
-VERSION = 1
+VERSION = 2
 TABLES, TRAINING_SCENES = "v1.0-trainval", 600
 TIMES = np.linspace(0, 1, 5)  # of a scene's sweeps; every other one is a key frame
 
 Row = dict[str, Any]
+DrawStreet = Callable[[np.random.Generator, np.ndarray], Street]
 
 
-def simulated_streets() -> Path:
+def streets_of_three_kinds() -> Path:
+    return cached("sample-nuscenes", VERSION, lambda root: write_streets(root, TABLES, _scenes()))
+
+
+def random_streets() -> Path:
+    return cached("sample-nuscenes", 1, lambda root: write_streets(root, TABLES, _scenes(), random_street))
+
+
+def _scenes() -> list[str]:
     held = VALIDATION_SCENES[TABLES]
     others = (name for number in itertools.count(1) if (name := f"scene-{number:04}") not in held)
-    scenes = sorted([*held, *itertools.islice(others, TRAINING_SCENES)])
-    return cached("sample-nuscenes", VERSION, lambda root: write_streets(root, TABLES, scenes))
+    return sorted([*held, *itertools.islice(others, TRAINING_SCENES)])
 
 
-def write_streets(root: Path, version: str, scenes: Iterable[str]) -> None:
+def write_streets(root: Path, version: str, scenes: Iterable[str], street: DrawStreet = street_of_a_kind) -> None:
     for folder in (version, "maps", "samples/LIDAR_TOP", "sweeps/LIDAR_TOP"):
         (root / folder).mkdir(parents=True, exist_ok=True)
     Image.new("L", (1, 1)).save(root / "maps/blank.png")
@@ -45,12 +54,12 @@ def write_streets(root: Path, version: str, scenes: Iterable[str]) -> None:
         map=[{"token": "map", "log_tokens": ["log"], "category": "semantic_prior", "filename": "maps/blank.png"}],
     )
     for number, name in enumerate(scenes):
-        _add_scene(root, tables, name, number)
+        _add_scene(root, tables, name, number, street)
     for name, rows in tables.items():
         (root / version / f"{name}.json").write_text(json.dumps(rows))
 
 
-def _add_scene(root: Path, tables: dict[str, list[Row]], scene: str, number: int) -> None:
+def _add_scene(root: Path, tables: dict[str, list[Row]], scene: str, number: int, street: DrawStreet) -> None:
     rng = np.random.default_rng(number)
     vehicle, objects = street(rng, TIMES)
     samples: list[Row] = []
@@ -93,7 +102,7 @@ def _annotation(mover: Mover, time: float, points: int) -> Row:
     return (
         _pose(mover, time, height / 2)
         | seen
-        | {"size": [width, length, height], "attribute_tokens": [ATTRIBUTES[attribute]]}
+        | {"size": [width, length, height], "attribute_tokens": [ATTRIBUTES[attribute]] if attribute else []}
     )
 
 

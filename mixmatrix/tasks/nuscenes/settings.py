@@ -5,18 +5,26 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from mixmatrix.tasks.settings import CyclicSettings, DataSettings, Fraction, Section, TaskSettings
+from mixmatrix.tasks.settings import (
+    BlockSettings,
+    CyclicSettings,
+    DataSettings,
+    Fraction,
+    SampleVersion,
+    Section,
+    TaskSettings,
+)
 
 MOST_BOXES = 500  # in a sample: the benchmark's limit
 
 
-class SweepSettings(DataSettings):
+class SweepSettings(DataSettings, SampleVersion):
     sweeps: PositiveInt = 10  # the key frame and those before it
     skip_missing: bool = False  # leave out the samples that a partial download lacks
     score_train: bool = False  # score the training samples, to see whether a model can fit them
 
 
-class DSVTSettings(Section):
+class DSVTSettings(BlockSettings):
     extent: PositiveFloat = 54  # metres from the sensor to each edge of the grid
     pillar: PositiveFloat = 0.3  # its side in metres
     heights: tuple[float, float] = (-5, 3)  # of the points kept, about the sensor

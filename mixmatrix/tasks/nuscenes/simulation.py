@@ -1,4 +1,4 @@
-"""A street as a spinning LiDAR sees it: a vehicle drives a curve among cars, trucks and pedestrians."""
+"""Moving objects as a spinning LiDAR on a vehicle sees them."""
 
 import math
 from dataclasses import dataclass
@@ -19,15 +19,7 @@ class Kind(NamedTuple):
     size: tuple[float, float, float]
     top_speed: float
     bonnet: float  # the share of its length, at the front, that is only half as high
-    share: float
-
-
-KINDS = (
-    Kind("vehicle.car", (4.6, 1.9, 1.7), 5, 0.3, 0.45),
-    Kind("vehicle.truck", (6.9, 2.5, 2.8), 4, 0.2, 0.2),
-    Kind("human.pedestrian.adult", (0.7, 0.7, 1.8), 1.5, 0, 0.35),
-)
-OWN_VEHICLE = KINDS[0]
+    shine: int = 0  # added to the intensity of its points
 
 
 @dataclass(frozen=True)
@@ -50,23 +42,6 @@ class Mover:
         return all(math.dist(self.at(time)[0], other.at(time)[0]) > gap for time in times)
 
 
-def street(rng: np.random.Generator, times: np.ndarray) -> tuple[Mover, list[Mover]]:
-    """The vehicle, and the objects around it, of which none meet."""
-    heading, speed, turning = rng.uniform(-math.pi, math.pi), rng.uniform(0, 5), rng.uniform(-0.3, 0.3)
-    vehicle = Mover(OWN_VEHICLE, np.array(OWN_VEHICLE.size), rng.uniform(100, 1000, 2), heading, speed, turning)
-    objects: list[Mover] = []
-    for choice in rng.choice(len(KINDS), rng.integers(4, 9), p=[kind.share for kind in KINDS]):
-        kind = KINDS[choice]
-        for _ in range(10):
-            start = vehicle.at(times.mean())[0] + rng.uniform(-11, 11, 2)
-            speed = rng.uniform(0.3, 1) * kind.top_speed * rng.integers(2)
-            mover = Mover(kind, kind.size * rng.uniform(0.9, 1.1, 3), start, rng.uniform(-math.pi, math.pi), speed)
-            if all(mover.clears(other, times[[0, len(times) // 2, -1]]) for other in (vehicle, *objects)):
-                objects.append(mover)
-                break
-    return vehicle, objects
-
-
 def sweep(rng: np.random.Generator, vehicle: Mover, objects: list[Mover], time: float) -> tuple[np.ndarray, np.ndarray]:
     """Points [N, 5] in the sensor's frame, as a .pcd.bin file has them, and how many fell on each object."""
     ring, tick = np.divmod(np.arange(len(ELEVATIONS) * AZIMUTHS), AZIMUTHS)
@@ -82,7 +57,8 @@ def sweep(rng: np.random.Generator, vehicle: Mover, objects: list[Mover], time: 
     target, distance = ranges.argmin(0), ranges.min(0)
     returns = (distance < REACH) & ((target < len(objects)) | (rng.random(len(ring)) < GROUND_RETURNS))
     xyz = rays[:, returns] * rng.normal(distance[returns], RANGE_NOISE)
-    points = np.column_stack([xyz.T, rng.integers(1, 8, returns.sum()), ring[returns]])
+    shine = np.array([*(each.kind.shine for each in objects), 0])[target[returns]]
+    points = np.column_stack([xyz.T, rng.integers(1, 8, returns.sum()) + shine, ring[returns]])
     return points.astype(np.float32), np.bincount(target[returns], minlength=len(objects) + 1)[:-1]
 
 

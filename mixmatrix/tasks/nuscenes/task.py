@@ -27,7 +27,7 @@ from mixmatrix.tasks.schedule import cycle_beta
 class LidarDetection(Task):
     """3-D detection in LiDAR sweeps with DSVT."""
 
-    version = 1
+    version = 2
     Settings, Data, Predictor = NuScenesSettings, NuScenesData, LidarDetector
     presets = task_config("nuscenes")["presets"]
     metric, higher_is_better = "nds", True

@@ -54,16 +54,18 @@ class PTv3(nn.Module):
 class Stage(nn.Module):
     """Blocks at one resolution. Each adds a convolution, its only sign of position, and then runs a layer."""
 
-    def __init__(self, dim: int, layers: list["PatchLayer"], patch: int | None) -> None:
+    def __init__(self, dim: int, layers: list["PatchLayer"], patch: int | None, local_mixing: bool) -> None:
         super().__init__()
         self.patch = patch
-        self.convolutions = nn.ModuleList(SparseConvolution(dim, dim, 3) for _ in layers)
-        self.positions = nn.ModuleList(nn.Sequential(nn.Linear(dim, dim), nn.LayerNorm(dim)) for _ in layers)
+        filtered = layers if local_mixing else []
+        self.convolutions = nn.ModuleList(SparseConvolution(dim, dim, 3) for _ in filtered)
+        self.positions = nn.ModuleList(nn.Sequential(nn.Linear(dim, dim), nn.LayerNorm(dim)) for _ in filtered)
         self.layers = nn.ModuleList(layers)
 
     def forward(self, x: Tensor, level: Level) -> Tensor:
         for block, layer in enumerate(self.layers):
-            x = x + self.positions[block](self.convolutions[block](x, level.pairs(3)))
+            if self.convolutions:
+                x = x + self.positions[block](self.convolutions[block](x, level.pairs(3)))
             x = layer(x, level.patches(block, self.patch))
         return x
 
@@ -139,12 +141,24 @@ def _stages(settings: PTv3Settings, widths: list[int], largest_scene: int) -> li
         heads = settings.heads * dim // settings.dim
         patch = None if holds_mixer and settings.whole_scene else settings.patch
         mixers = [
-            Slot(Site(dim=dim, heads=heads, max_len=patch or largest_scene, layer=next(numbers), depth=slots), ["keep"])
+            Slot(
+                Site(
+                    dim=dim,
+                    heads=heads,
+                    max_len=patch or largest_scene,
+                    layer=next(numbers),
+                    depth=slots,
+                    **settings.hints,
+                ),
+                ["keep"],
+            )
             if holds_mixer
             else StockAttention(dim, heads)
             for _ in range(depth)
         ]
         mlp_ratio = (holds_mixer and settings.mixer_mlp_ratio) or settings.mlp_ratio
-        return Stage(dim, [PatchLayer(mix, dim, mlp_ratio, next(rates)) for mix in mixers], patch)
+        return Stage(
+            dim, [PatchLayer(mix, dim, mlp_ratio, next(rates)) for mix in mixers], patch, settings.local_mixing
+        )
 
     return [stage(settings.holds_mixer(number), widths[number], depth) for number, depth in enumerate(depths)]

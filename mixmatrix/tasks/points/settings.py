@@ -4,10 +4,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from mixmatrix.tasks.settings import CyclicSettings, Fraction, Probability, Section, TaskSettings
+from mixmatrix.tasks.settings import BlockSettings, CyclicSettings, Fraction, Probability, Section, TaskSettings
 
 
-class PTv3Settings(Section):
+class PTv3Settings(BlockSettings):
+    local_mixing: bool = True  # the published model has its own: a sparse convolution before each mixer
     voxel: PositiveFloat = 0.02  # its side in metres
     stem_kernel: Literal[3, 5] = 5
 

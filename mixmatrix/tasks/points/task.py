@@ -29,7 +29,7 @@ from mixmatrix.tasks.sums import Sums
 class PointSegmentation(Task):
     """Semantic segmentation of point clouds with Point Transformer V3."""
 
-    version = 1
+    version = 2
     Settings, Data, Predictor = PointsSettings, PointsData, Segmenter
     presets = task_config("points")["presets"]
     mlp_setting = "model.mixer_mlp_ratio"

@@ -27,7 +27,7 @@ Batch = tuple[Tensor, Tensor]  # tokens and targets [B, L]
 class Recall(Task):
     """Recall and copying of random tokens, which shows where a state of fixed size stops coping."""
 
-    version = 1
+    version = 2
     Settings, Data, Predictor = RecallSettings, RecallData, Recaller
     presets = task_config("recall")["presets"]
     metric, higher_is_better = "accuracy", True
@@ -46,8 +46,9 @@ class Recall(Task):
             max_len=data.length,
             dropout=model.dropout,
             init_std=std,
+            **model.hints,
         )
-        self.decoder = Transformer(site, mlp_ratio=model.mlp_ratio)
+        self.decoder = Transformer(site, mlp_ratio=model.mlp_ratio, local_mixing=model.local_mixing)
         self.metrics = Sums("right", "asked", "whole", "sequences", "nats")
 
     def forward(self, tokens: Tensor, asked: Tensor | None = None) -> Tensor:

@@ -1,28 +1,29 @@
 """Text from any supported source, as windows of tokens."""
 
-from pathlib import Path
-
 from mixmatrix.errors import UsageError
 from mixmatrix.tasks.batches import Samples
 from mixmatrix.tasks.data import DataInfo, TaskData, held_out_count, scored_whole
-from mixmatrix.tasks.reading.cache import cached, digest, file_digest
+from mixmatrix.tasks.reading.cache import digest, file_digest
 from mixmatrix.tasks.reading.sources import files_under, locate
 from mixmatrix.tasks.reading.weights import fetch
 from mixmatrix.tasks.text import shards
 from mixmatrix.tasks.text.documents import Corpus, open_corpus
 from mixmatrix.tasks.text.pretrained import check_gpt2
 from mixmatrix.tasks.text.questions import read_questions
+from mixmatrix.tasks.text.sample import help_topics, play_with_names
 from mixmatrix.tasks.text.settings import TextSettings
 from mixmatrix.tasks.text.tokenise import tokenise
 from mixmatrix.tasks.text.tokenizer import load_tokenizer
 from mixmatrix.tasks.text.tokens import Windows
+
+SAMPLES = {1: ("Python's help topics", help_topics), 2: ("a play with recurring names", play_with_names)}
 
 
 class TextData(TaskData):
     @classmethod
     def describe(cls, settings: TextSettings) -> DataInfo:
         data = settings.data
-        source = locate(data, "Python's help topics", _help_topics)
+        source = locate(data, *SAMPLES[settings.data.sample_version])
         if source.path and (files := files_under(source.path, shards.SUFFIXES)):
             tokenizer = load_tokenizer(data.tokenizer)
             corpus = shards.read_shards(source.path, files, tokenizer, data)
@@ -65,15 +66,3 @@ class TextData(TaskData):
         cut = (len(train) - held_out_count(len(train))) * train.context
         held_out = train.between(cut, train.starts[-1])
         return train.between(0, cut + 1), Windows(held_out.shards, train.context, held_out.starts[-1] - 1)
-
-
-def _help_topics() -> Path:
-    """The sample data: the language reference that CPython carries for help(). It differs between releases."""
-    from pydoc_data.topics import topics
-
-    text = "\n".join(topics[name] for name in sorted(topics)).encode()
-
-    def write(folder: Path) -> None:
-        (folder / "input.txt").write_bytes(text)
-
-    return cached("sample-text", text, write)

@@ -28,8 +28,11 @@ class GPT(nn.Module):
             max_len=self.context,
             init_std=std,
             out_init_std=std / math.sqrt(2 * settings.depth),
+            **settings.hints,
         )
-        self.decoder = Transformer(site, ["step"], mlp_ratio=settings.mlp_ratio, gelu="tanh")
+        self.decoder = Transformer(
+            site, ["step"], mlp_ratio=settings.mlp_ratio, local_mixing=settings.local_mixing, gelu="tanh"
+        )
 
     def forward(self, tokens: Tensor, wanted: Tensor | None = None) -> Tensor:
         """[B, N] -> logits [B, N, vocabulary], or only those at the positions `wanted` [B, N]."""

@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 
 from mixmatrix.errors import UsageError
 from mixmatrix.registry.slots import slots_of
+from mixmatrix.tasks.local_mixing import local_mixing_weights
 from mixmatrix.tasks.reading.weights import fetch, load_weights
 from mixmatrix.tasks.text.model import GPT
 from mixmatrix.tasks.text.settings import GPTSettings
@@ -66,4 +67,5 @@ def load_gpt2(model: GPT, source: str) -> None:
     for place, slot in slots_of(model).items():
         own = [name for name in weights if name.startswith(f"{place}.")]
         slot.pretrained_attention = {name.removeprefix(f"{place}."): weights.pop(name) for name in own}
-    load_weights(model, weights | {"positions": weights["positions"][: model.context]}, source)
+    weights["positions"] = weights["positions"][: model.context]
+    load_weights(model, weights | local_mixing_weights(model), source)

@@ -2,10 +2,10 @@
 
 from pydantic import PositiveInt
 
-from mixmatrix.tasks.settings import DataSettings, TaskSettings, TransformerSettings
+from mixmatrix.tasks.settings import DataSettings, SampleVersion, TaskSettings, TransformerSettings
 
 
-class CorpusSettings(DataSettings):
+class CorpusSettings(DataSettings, SampleVersion):
     tokenizer: str = "bytes"  # or a Hugging Face tokenizer, by id or folder
     text_column: str | None = None  # of a table or JSON Lines
     eval_bytes: PositiveInt = 50_000_000  # the most text of val, and of test, that is scored
@@ -16,6 +16,10 @@ class GPTSettings(TransformerSettings):
     context: PositiveInt = 1024
     position_table: bool = True
     pretrained: str | None = None  # a GPT-2 of transformers, by hub id or folder
+
+    @property
+    def keeps_pretrained_attention(self) -> bool:
+        return bool(self.pretrained)
 
 
 class TextSettings(TaskSettings):

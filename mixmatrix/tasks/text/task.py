@@ -32,7 +32,7 @@ _CONFIG = task_config("text")
 class LanguageModelling(Task):
     """Next-token prediction with GPT-2."""
 
-    version = 1
+    version = 2
     Settings, Data, Predictor = TextSettings, TextData, Writer
     presets, sizes = _CONFIG["presets"], _CONFIG["sizes"]
     metric, higher_is_better = "bits_per_byte", False

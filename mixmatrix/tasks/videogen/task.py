@@ -28,7 +28,7 @@ _CONFIG = task_config("videogen")
 class VideoGeneration(Denoising):
     """Video generation, frame after frame, from a class or a caption."""
 
-    version = 1
+    version = 2
     Settings, Data, Predictor = VideoGenSettings, VideoGenData, VideoGenerator
     presets, sizes = _CONFIG["presets"], _CONFIG["sizes"]
     metric = "flow_error"

@@ -1,0 +1,31 @@
+"""Version 1 of the sample data, on which stored runs are scored again: short lines of wide digits."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from mixmatrix.tasks.handwriting.sample import Line, write_lines
+from mixmatrix.tasks.reading.cache import cached
+
+HEIGHT = 16
+NARROWEST, WIDEST = 26, 34  # a digit
+FEWEST, MOST = 3, 5  # digits in a line
+SPACE, SPACE_CHANCE = 16, 0.15
+FORMS = {"train": 500, "val": 75}
+
+
+def digit_lines() -> Path:
+    return cached("sample-handwriting", 1, lambda root: write_lines(root, FORMS, _line))
+
+
+def _line(rng: np.random.Generator, digits: np.ndarray, values: np.ndarray) -> Line:
+    chosen = rng.integers(len(digits), size=rng.integers(FEWEST, MOST + 1))
+    line, text, left = Image.new("L", (len(chosen) * (WIDEST + SPACE + 2), HEIGHT)), "", 0
+    for digit, value in zip(digits[chosen], values[chosen], strict=True):
+        if text and rng.random() < SPACE_CHANCE:
+            text, left = text + "|", left + SPACE
+        width = int(rng.integers(NARROWEST, WIDEST + 1))
+        line.paste(Image.fromarray(digit).resize((width, HEIGHT), Image.Resampling.BICUBIC), (left, 0))
+        text, left = text + str(value), left + width + int(rng.integers(3))
+    return ImageOps.invert(line.crop((0, 0, left, HEIGHT))), text
