@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-LINES = {"attention": "solid", "identity": "dotted"}
+LINES = {"attention": "solid", "local": "dotted"}
 
 
 def draw(axes: Axes, cells: pd.DataFrame, labels: list[str]) -> None:
@@ -19,6 +19,7 @@ def draw(axes: Axes, cells: pd.DataFrame, labels: list[str]) -> None:
     axes.scatter(means[labels], range(len(labels)), marker="|", s=160, color="black", label="the mean")
     axes.set_title(f"{first.task}: {first.dataset}", fontsize=10)
     axes.set(xlabel=first.metric, yticks=range(len(labels)), yticklabels=labels, ylim=(len(labels) - 0.5, -0.5))
+    axes.locator_params(axis="x", nbins=4)
     axes.xaxis.set_inverted(not first.higher_is_better)
 
 

@@ -15,7 +15,7 @@ def count(help: str, most: int) -> typer.models.OptionInfo:
 
 
 MatrixFile = Annotated[Path | None, typer.Argument(metavar="[MATRIX.yaml]", help="Flags override the file.")]
-Mixers = Annotated[list[str] | None, option("A,B|all", "By default the five main mixers, and those of --plugin.")]
+Mixers = Annotated[list[str] | None, option("A,B|all", "By default the six main mixers, and those of --plugin.")]
 Tasks = Annotated[list[str] | None, option("A,B|all", "By default the core tasks, and those of --plugin.")]
 Preset = Annotated[str | None, option("NAME", "smoke, quick (the default), small or paper.")]
 Plugins = Annotated[list[str] | None, option("FILE_OR_MODULE", "Load mixers or tasks. Repeatable.", "--plugin")]

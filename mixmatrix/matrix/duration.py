@@ -8,6 +8,8 @@ from mixmatrix.matrix.runner import Runner
 from mixmatrix.matrix.work.folder import CellFolder
 from mixmatrix.matrix.work.journal import JournalReader
 
+SET_UP = 1  # seconds to start a cell and to log it
+
 
 def expected_duration(runner: Runner) -> str:
     """In a sentence or two. Under `--seeds auto` it gives the least and the most."""
@@ -54,4 +56,4 @@ def _seconds(runner: Runner, cell: Cell, done: int) -> float | None:
         return (runner.finished | runner.reused)[cell].metrics.get("cost/seconds")
     measured = runner.fits[cell.pair].outcome.metrics
     steps = train_of(cell).total_steps(cell.setup.samples["train"])
-    return (steps - done) * measured[STEP] + measured[SCORING] if STEP in measured else None
+    return (steps - done) * measured[STEP] + measured[SCORING] + SET_UP if STEP in measured else None

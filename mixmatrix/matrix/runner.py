@@ -68,7 +68,7 @@ class Runner:
             for c, record in (self.finished | self.reused).items()
             if c.seed == 0
         ):
-            say("a margin counts only if it was declared before a mixer's first run, so it is not applied to all")
+            say("a margin counts only if it was declared before a mixer's first run; for the others, use a new --store")
         for cell, record in self.finished.items():
             if cell.setup.auto_seeds and not record.auto_seeds:
                 self.store.client.set_tag(record.run_id, AUTO_SEEDS, "true")

@@ -26,7 +26,8 @@ def run_matrix(runner: Runner) -> list[Record]:
         current = current_records(runner.store, runner.store.experiment(matrix.experiment))
         pairs = open_pairs([record for record in current if record.seed < seen], matrix.baseline)
         if runner.add_seeds(pairs, seeds):
-            say(f"\nThe comparisons that are still open go on to {seeds} seeds, of at most {LAST_LOOK}.")
+            if runner.pending:
+                say(f"\nThe comparisons that are still open go on to {seeds} seeds, of at most {LAST_LOOK}.")
             records = runner.run()
     return records
 

@@ -1,12 +1,12 @@
 """The sentences that open a report: what was found about each mixer, and what would settle the rest."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from mixmatrix.matrix.looks import LAST_LOOK
 from mixmatrix.report.comparison import Comparison
 from mixmatrix.report.grid import Place
-from mixmatrix.report.inference import FEWEST_SEEDS, MOST_SEEDS
+from mixmatrix.report.inference import FEWEST_SEEDS
 
 
 def findings(comparison: Comparison) -> dict[str, str]:
@@ -31,7 +31,7 @@ def _sentence(comparison: Comparison, row: str) -> str:
             obstacles[place.why_no_verdict or ", ".join(place.unfinished) or "incomplete"].append(place)
     clauses += [f"has no verdict on {_columns(own)} ({why})" for why, own in obstacles.items()]
     if still_open := [place for place in places if place.is_open]:
-        clauses.append(f"is still open on {_so_far(still_open)}, {_what_would_settle(still_open)}")
+        clauses.append(f"is still open on {_so_far(still_open)}: {_what_would_settle(still_open)}")
     if len(clauses) > 1:
         clauses[-1] = f"and {clauses[-1]}"
     return f"Against {baseline}, {row} {'; '.join(clauses)}."
@@ -44,30 +44,27 @@ def _so_far(places: Sequence[Place]) -> str:
         assert place.difference is not None
         gain = place.difference.mean if place.example.higher_is_better else -place.difference.mean
         sides["ahead" if gain > 0 else "behind" if gain < 0 else "level"].append(place)
-    return " and on ".join(f"{_columns(own)} ({side} so far)" for side, own in sorted(sides.items()))
+    return ", and on ".join(f"{_columns(own)}, where it is {side} so far" for side, own in sorted(sides.items()))
 
 
 def _what_would_settle(places: Sequence[Place]) -> str:
     if all(place.verdict is None for place in places):
-        return f"since a verdict needs at least {FEWEST_SEEDS} seeds, which --seeds auto adds"
+        return f"a verdict needs at least {FEWEST_SEEDS} seeds, which --seeds auto adds"
 
-    def where(some: Sequence[Place]) -> str:
-        return f" on {_columns(some)}" if len(some) < len(places) else ""
-
-    by_seeds = defaultdict(list)
+    by_seeds: dict[float, list[Place]] = defaultdict(list)
     for place in places:
-        by_seeds[place.seeds_needed].append(place)
-    too_close = by_seeds.pop(None, [])
+        by_seeds[place.seeds_needed or math.inf].append(place)
     remedies = []
-    if by_seeds:
-        counts = [f"about {seeds} seeds{where(by_seeds[seeds])}" for seeds in sorted(filter(None, by_seeds))]
-        is_within_auto = max(filter(None, by_seeds)) <= LAST_LOOK
-        remedies.append(f"{_listed(counts)} ({'--seeds auto' if is_within_auto else '--seeds N'})")
-    if too_close:
-        has_margin = all(place.margin is not None for place in too_close)
-        remedy = "a wider --margin" if has_margin else "a --margin"
-        remedies.append(f"{remedy} in a new matrix{where(too_close)}, as {MOST_SEEDS} seeds would not tell")
-    return f"which would take {', and '.join(remedies)}"
+    for seeds, own in sorted(by_seeds.items()):
+        remedy = f"about --seeds {seeds}" if seeds < math.inf else _margin_remedy(own)
+        remedies.append(remedy if len(by_seeds) == 1 else f"{remedy} on {_columns(own)}")
+    return f"a verdict would take {_listed(remedies)}"
+
+
+def _margin_remedy(places: Sequence[Place]) -> str:
+    """For differences too small to be told from zero. A margin counts only from a mixer's first run in a store."""
+    has_margin = all(place.margin is not None for place in places)
+    return f"{'a wider' if has_margin else 'a'} --margin declared in a new --store"
 
 
 def _columns(places: Sequence[Place]) -> str:

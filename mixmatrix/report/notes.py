@@ -13,7 +13,7 @@ from mixmatrix.report.inference import FEWEST_SEEDS, LEVEL, unseen_share
 
 def notes(comparison: Comparison) -> list[str]:
     """An indented line is about the data named before it."""
-    return [*_method(comparison), *_data(comparison), *dict.fromkeys(_mixers(comparison))]
+    return [*_method(comparison), *_data(comparison), *_needs(comparison), *dict.fromkeys(_mixers(comparison))]
 
 
 def _method(comparison: Comparison) -> Iterator[str]:
@@ -30,7 +30,7 @@ def _method(comparison: Comparison) -> Iterator[str]:
         )
     if any(place.has_auto_seeds for place in comparison.places.values()):
         yield (
-            f"Seeds were added where a comparison was open, up to {LAST_LOOK}. The {LEVEL:.0%} is shared among the "
+            f"Seeds are added where a comparison is open, up to {LAST_LOOK}. The {LEVEL:.0%} is shared among the "
             f"looks at {', '.join(map(str, LOOKS))} seeds and one further look, with a larger --seeds N."
         )
     if matching := [len(place.by_seed) for place in comparison.places.values() if place.matches]:
@@ -62,7 +62,10 @@ def _ranking(comparison: Comparison) -> Iterator[str]:
     if baseline not in comparison.rows:
         yield f"There are no verdicts, since {baseline} is not among the mixers; name another with --baseline."
     elif unscaled and len(comparison.columns) > 1:
-        yield f"Not ranked, for lack of scores of {baseline} and the control, {ranking.control}: {', '.join(unscaled)}."
+        lacking = f"{baseline} or the control, {ranking.control}"
+        if ranking.control not in comparison.rows:
+            lacking = f"the control {ranking.control}, which is not among the mixers"
+        yield f"Not ranked, for lack of scores of {lacking}: {', '.join(unscaled)}."
     for column in reach.blunt:
         yield f"{column} does not separate {baseline} from {reach.control}, so it does not count for reach."
     for column in scaled.blunt:
@@ -91,6 +94,13 @@ def _data(comparison: Comparison) -> Iterator[str]:
             yield f"  {note}" + (f" ({', '.join(whose)})" if len(whose) < len(places) else "")
 
 
+def _needs(comparison: Comparison) -> Iterator[str]:
+    for row in comparison.rows:
+        examples = [place.example for place in comparison.places.values() if place.row == row]
+        if needs := dict.fromkeys(need for example in examples for need in example.needs):
+            yield f"{row} asks the trainer for: {'; '.join(needs)}."
+
+
 def _mixers(comparison: Comparison) -> Iterator[str]:
     for place in comparison.places.values():
         if place.row != place.example.label:
@@ -108,8 +118,6 @@ def _mixers(comparison: Comparison) -> Iterator[str]:
             yield f"These ran different versions of the code of {mixer}: {apart}."
     for row in comparison.rows:
         places = [comparison.places[row, column] for column in comparison.columns if (row, column) in comparison.places]
-        if needs := dict.fromkeys(need for place in places for need in place.example.needs):
-            yield f"{row} asks the trainer for: {'; '.join(needs)}."
         for mark in dict.fromkeys(mark for place in places for mark in place.marks):
             yield f"* {','.join(place.column for place in places if mark in place.marks)}/{row}: {mark}"
     for place in comparison.places.values():

@@ -54,6 +54,7 @@ def report_page(experiment: Any) -> str | None:
 def _views(records: Sequence[Record], overall: Sequence[str]) -> dict[str, dict[str, Any]]:
     tasks = {record.column: metric_name(f"{record.column}/{record.metric}") for record in records}
     metrics = dict(list(tasks.items())[:MOST_COLUMNS]) | {name: name for name in overall}
+    prefixes = dict.fromkeys(metric.rpartition("/")[0] for metric in metrics.values())
     labels = list(dict.fromkeys(record.label for record in records))
     columns = [f"metrics.`{metric}`" for metric in metrics.values()]
     table = {
@@ -91,7 +92,7 @@ def _views(records: Sequence[Record], overall: Sequence[str]) -> dict[str, dict[
         "compareRunCharts": [chart | shown for chart in charts],
         "isAccordionReordered": True,
         # Hides the charts that the UI adds by itself, which would average a loss or a cost over unlike tasks.
-        "chartsSearchFilter": f"^({'|'.join(metric.rpartition('/')[0] for metric in metrics.values())})/",
+        "chartsSearchFilter": f"^({'|'.join(prefixes)})/",
     }
     return {"table": table, "charts": table | chart_view}
 

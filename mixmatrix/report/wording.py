@@ -50,7 +50,9 @@ def verdict_text(place: Place) -> str:
         return text
     if place.difference.half_width is None:
         return f"{text} (at least {FEWEST_SEEDS} are needed)"
-    return f"{text} ({f'about {place.seeds_needed}' if place.seeds_needed else f'over {MOST_SEEDS}'} seeds would tell)"
+    if place.seeds_needed is None:
+        return f"{text} ({MOST_SEEDS} seeds would not tell)"
+    return f"{text} (about {place.seeds_needed} seeds would tell)"
 
 
 def claim_text(place: Place) -> str:

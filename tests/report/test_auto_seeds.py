@@ -75,7 +75,7 @@ def test_a_report_has_a_sentence_for_each_mixer():
     )
     assert findings(report) == {
         "mine": "Against attention, mine is better on a; matches on c; is worse on b; has no verdict on e (of its 3 "
-        "runs, 1 diverged); and is still open on d (behind so far), which would take about 7 seeds (--seeds auto)."
+        "runs, 1 diverged); and is still open on d, where it is behind so far: a verdict would take about --seeds 7."
     }
 
 
@@ -114,7 +114,7 @@ def test_a_claim_says_its_time_and_adds_seeds_where_a_real_comparison_is_open(tm
     )
     result = CliRunner().invoke(app, ["run", str(file), "--debug"], catch_exceptions=False)
     assert result.stderr.index("if every comparison needs 8") < result.stderr.index("lr=")
-    assert result.stdout.startswith("Against attention, twin is still open on recall (level so far)")
+    assert result.stdout.startswith("Against attention, twin is still open on recall, where it is level so far")
 
     report = CliRunner().invoke(app, ["report", "--format", "json", "--store", str(tmp_path / "runs")])
     cells = json.loads(report.stdout)["cells"]

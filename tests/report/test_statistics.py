@@ -90,7 +90,7 @@ def test_too_few_seeds_give_no_verdict_and_say_how_many_would():
     report = compared(runs("attention", [0.5, 0.6]), runs("mine", [0.9, 0.95], **MARGIN), runs("twin", [0.5, 0.6]))
     assert [(place.verdict, place.matches) for place in report.places.values()] == [(None, None)] * 3
     said = [row[3] for row in further_sheets(report)[0].rows]
-    assert said == ["none: too few seeds (about 3 seeds would tell)", "none: too few seeds (over 100 seeds would tell)"]
+    assert said == ["none: too few seeds (about 3 seeds would tell)", "none: too few seeds (100 seeds would not tell)"]
     assert "at least --seeds 3" in notes(compared(runs("attention", [1]), runs("mine", [2])))[0]
 
 
