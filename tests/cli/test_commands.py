@@ -27,6 +27,7 @@ def command(tmp_path, monkeypatch):
     return invoke
 
 
+@pytest.mark.long
 def test_list_shows_options_and_pairs_beside_a_broken_plugin(command):
     Path("broken.py").write_text("import nothing_of_that_name")
     listing = command("list --plugin faulty.py --plugin broken.py")

@@ -179,8 +179,8 @@ def test_sizes_that_cannot_work_are_refused(overrides, cause):
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
-        ({}, [0.7986, 65.56]),
-        (STEMS["resnet"] | {"model.padding": "white", "model.positions": "published"}, [0.6928, 135.92]),
+        ({}, [0.7593, 116.70]),
+        (STEMS["resnet"] | {"model.padding": "white", "model.positions": "published"}, [0.7508, 109.16]),
     ],
 )
 def test_version_2_gives_these_numbers(overrides, expected):

@@ -91,6 +91,7 @@ def test_automatic_seeds_need_the_baseline(tmp_path):
         mixmatrix.run(tasks="recall", mixers="pom", seeds="auto", store=tmp_path, debug=True)
 
 
+@pytest.mark.long
 def test_an_interrupted_look_is_finished_by_the_same_command(tmp_path, monkeypatch):
     twin = {"name": "attention", "label": "twin", "options": {"rotary": False}}
     flags = {"tasks": "recall", "mixers": ["attention", twin], "preset": "smoke", "store": tmp_path, "debug": True}

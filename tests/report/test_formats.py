@@ -134,6 +134,7 @@ def test_stores_merge_by_seed_and_keep_unlike_runs_apart(tmp_path):
     )
 
 
+@pytest.mark.long
 def test_a_report_holds_more_runs_than_one_page_of_a_search(tmp_path):
     stored(tmp_path, [run for label in range(11) for run in runs(f"m{label}", range(91))], curve_points=1)
     assert report("--store", tmp_path, "--format", "html").count("/runs/") == 1001

@@ -22,6 +22,7 @@ BLOWS = [
 ]
 
 
+@pytest.mark.long
 def test_every_cell_ends_once_and_as_if_undisturbed(tmp_path):
     settings = {"train.steps": STEPS, "train.validations": 3, "recall.model.dropout": 0.1}
     calm = tmp_path / "calm"

@@ -28,7 +28,8 @@ class Runs(NamedTuple):
 @pytest.fixture(scope="session")
 def runs(tmp_path_factory):
     store = Store(tmp_path_factory.mktemp("runs"))
-    cells = mixmatrix.run(tasks="all", mixers="pom", preset="smoke", store=store.given, debug=True)
+    finds_a_box = {"coco.train.steps": 60}
+    cells = mixmatrix.run(tasks="all", mixers="pom", preset="smoke", set=finds_a_box, store=store.given, debug=True)
     return Runs(store, dict(zip(cells.task, cells.run_id, strict=True)))
 
 

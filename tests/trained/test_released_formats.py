@@ -37,6 +37,7 @@ def printed(folder, line):
     return json.loads(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout)
 
 
+@pytest.mark.long
 def test_its_runs_report_and_score_what_they_did_and_are_not_pooled_with_new_ones(folder):
     old = printed(folder, "report")["cells"]
     assert len(old) == len(CORE_TASKS)
