@@ -5,6 +5,7 @@ import random
 import signal
 import time
 
+import pytest
 from process_helpers import command, curves, settled_scores, survivors, wait_for
 
 import mixmatrix
