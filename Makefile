@@ -48,6 +48,7 @@ lint: dev
 
 docs: dev
 	$(BIN)/python docs/catalogue.py > docs/catalogue.md
+	$(BIN)/python -m mixmatrix.cli.descriptions > mixmatrix/configs/built_ins.json
 
 site: dev
 	$(BIN)/sphinx-build --quiet --fail-on-warning docs build/site

@@ -56,3 +56,5 @@ def test_the_default_tasks_need_no_extra_and_what_needs_one_names_it(without_ext
         refused = without_extras(line)
         assert refused.returncode == 2 and "Traceback" not in refused.stderr, refused.stderr
         assert f'pip install "mixmatrix[{extra}]"' in refused.stderr
+    not_ready = re.findall(r"(\w+) +not ready", without_extras("list").stdout)
+    assert not_ready == ["imagegen", "videogen"]

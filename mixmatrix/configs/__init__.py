@@ -1,4 +1,4 @@
-"""The YAML files shipped in the package: one a task, with its presets and model sizes."""
+"""The files that are shipped in the package. Each task has a YAML file, with its presets and its model sizes."""
 
 from importlib.resources import files
 from typing import Any

@@ -146,7 +146,8 @@ def _reading(
     text = f"{probed.mixer} {extent(solved_up_to(curves[probed.mixer]))}"
     if BASELINE in curves and probed.mixer != BASELINE:
         text += f", and {BASELINE} {extent(solved_up_to(curves[BASELINE]))}"
-    return f"{text}. {blame(probed.store, attempts, probed.short_reach)}".strip()
+    others = [probed.results.of(label, probe, width).best for label in probed.labels[1:]]
+    return f"{text}. {blame(probed.store, attempts, list(filter(None, others)), probed.short_reach)}".strip()
 
 
 def _why_untrained(mixer: str, attempts: Attempts) -> str:
@@ -166,8 +167,12 @@ def solved_up_to(curve: Curve) -> int:
     return reached
 
 
-def blame(store: Store, attempts: Attempts, short_reach: str = "") -> str:
-    """Tell a limit of the mixer from one of its training, if the best run leaves any trained level unsolved."""
+def blame(store: Store, attempts: Attempts, others: Sequence[Record], short_reach: str = "") -> str:
+    """Tell a limit of the mixer from one of its training, if the best run leaves any trained level unsolved.
+
+    Args:
+        others: the best run of each mixer that is drawn beside it.
+    """
     best = attempts.best
     assert best is not None
     levels = _by_level(best, "val/accuracy_at")
@@ -185,7 +190,10 @@ def blame(store: Store, attempts: Attempts, short_reach: str = "") -> str:
     agreeing = sum(last - run.metrics["val/accuracy"] <= SAME_ACCURACY for run in attempts.finished)
     if agreeing < 2:
         return "Only one rate got that far, so training may be the limit."
-    return f"{agreeing} of {len(attempts.runs)} rates stop there, which points to a limit of the mixer."
+    rates = f"{agreeing} of {len(attempts.runs)} rates stop there"
+    if all(run.metrics["val/accuracy"] - last <= SAME_ACCURACY for run in others):
+        return f"{rates} and no other mixer gets further, so training may be the limit."
+    return f"{rates} while another mixer gets further, which points to a limit of the mixer."
 
 
 def _by_level(run: Record, metric: str) -> Curve:

@@ -45,6 +45,8 @@ TASKS = {
     "imagegen": "mixmatrix.tasks.imagegen.task",
     "videogen": "mixmatrix.tasks.videogen.task",
 }
+# The optional libraries without which a task cannot run any preset.
+LIBRARIES_OF_TASK = {"imagegen": ("diffusers",), "videogen": ("av", "diffusers")}
 
 # The mixers and the tasks that run when none are named.
 MAIN_MIXERS = ("attention", "identity", "local", "pom", "padre", "plga")

@@ -56,11 +56,15 @@ class Catalog:
 
     def name_of_built_in(self, name: str) -> str:
         """Return the built-in's second name if it has one and a plugin has taken `name`, and otherwise `name`."""
-        if name not in self.second_names:
-            return name
+        return name if self.is_built_in(name) else self.second_names.get(name, name)
+
+    def is_built_in(self, name: str) -> bool:
+        """Return whether this is the first name of a built-in, and no plugin has taken it. Nothing is imported."""
+        if name not in self.built_in:
+            return False
         is_installed = self._entry_points[name].value != self.built_in[name]
         is_registered = name in self.loaded and not self.loaded[name].built_in
-        return self.second_names[name] if is_installed or is_registered else name
+        return not (is_installed or is_registered)
 
     def __contains__(self, name: str) -> bool:
         # A second name always works, so that a run which used it opens without the plugin.

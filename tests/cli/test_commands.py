@@ -1,14 +1,18 @@
 """The commands that train nothing, and the exit status of one that does."""
 
+import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import typer
-from helpers import FAULTY
+from helpers import FAULTY, ROOT
 from typer.testing import CliRunner
 
 from mixmatrix import UsageError
+from mixmatrix.cli.descriptions import examine_built_ins
 from mixmatrix.cli.main import app
 from mixmatrix.matrix.store.connection import Store
 from mixmatrix.matrix.store.records import find_record
@@ -43,6 +47,19 @@ def test_list_shows_options_and_pairs_beside_a_broken_plugin(command):
 def test_list_of_one_name(command):
     assert re.search(r"train\.batch_size +16 +4 +64 +512", command("list text"))
     assert "degree: the degree of the polynomial" in command("list pom")
+
+
+def test_what_list_has_stored_is_true_of_the_built_ins():
+    stored = json.loads((ROOT / "mixmatrix/configs/built_ins.json").read_bytes())
+    assert stored == examine_built_ins(), "run `make docs`"
+
+
+@pytest.mark.parametrize("line", ["--help", "list", "list text", "list pom", "new mine"])
+def test_a_quick_command_imports_neither_torch_nor_mlflow(tmp_path, line):
+    command = [sys.executable, "-X", "importtime", "-m", "mixmatrix", *line.split()]
+    log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    modules = {row.rpartition("|")[2].strip() for row in log.splitlines()}
+    assert "typer" in modules and not modules & {"torch", "mlflow"}
 
 
 def test_data_checks_only_the_task_that_it_is_given(command):

@@ -36,7 +36,8 @@ def store(tmp_path_factory):
         ([(0.5, 0.1, 0), (0.5, 0.1, 0)], "may have failed to train"),
         ([(1, 0.5, 0.2), (1, 0.5, 0)], "still improving"),
         ([(1, 0.5, 0), (1, 0.1, 0), None], "Only one rate"),
-        ([(1, 0.5, 0), (1, 0.45, 0), None], "2 of 3 rates stop there"),
+        ([(1, 0.5, 0), (1, 0.45, 0), None], "2 of 3 rates stop there while another mixer gets further"),
+        ([(1, 0.8, 0), (1, 0.8, 0)], "no other mixer gets further"),
     ],
 )
 def test_a_limit_of_the_mixer_is_told_from_one_of_training(store, by_rate, sentence):
@@ -53,7 +54,7 @@ def test_a_limit_of_the_mixer_is_told_from_one_of_training(store, by_rate, sente
             log_metrics(store.client, run_id, {"val/accuracy": metrics["val/accuracy"] - lost}, step)
         [record] = runs("mine", [0.5], metrics=metrics | {"val/loss": place})
         attempts.append(replace(record, run_id=run_id))
-    found = blame(store, Attempts(attempts))
+    found = blame(store, Attempts(attempts), runs("attention", [0.9], metrics={"val/accuracy": 0.9}))
     assert sentence in found and bool(found) == bool(sentence)
 
 
