@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mixmatrix.audit.decoding import compare_decoding
 from mixmatrix.audit.safety import Verdict, judge, summarise
-from mixmatrix.devices import device_of
+from mixmatrix.devices import open_device
 from mixmatrix.errors import UsageError
 from mixmatrix.matrix.cell.checkpoint import restore
 from mixmatrix.matrix.store.connection import Store
@@ -51,7 +51,7 @@ def audit_run(saved: SavedModel, prompt_count: int, max_tokens: int, data: str |
     # Decode from text that the model was not trained on.
     info = unseen_data(saved, {}, data).info
     tokens = min(max_tokens, context // 2)
-    model = task.model.to(device_of(TrainSettings()))
+    model = task.model.to(open_device(TrainSettings()))
     prompts = [prompt.to(model.embedding.device) for prompt in _take_prompts(info, prompt_count, context - tokens)]
     metrics = summarise(compare_decoding(model, with_progress(prompts, "decoding"), tokens))
 

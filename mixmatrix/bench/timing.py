@@ -13,7 +13,7 @@ import torch
 
 from mixmatrix.bench.results import Point
 from mixmatrix.bench.workloads import Case, Pass, Workload
-from mixmatrix.devices import clock, describe_hardware, device_of, using_threads
+from mixmatrix.devices import clock, describe_hardware, open_device, using_threads
 from mixmatrix.errors import Unsupported, UsageError
 from mixmatrix.matrix.events import Emit, Event, Outcome
 from mixmatrix.matrix.processes import outcome_of_error
@@ -50,7 +50,7 @@ class CaseMeasured(Event):
 def time_cases(cases: Sequence[Case], mode: str, conditions: Conditions, emit: Emit) -> Outcome:
     """Measure the cases, and emit a point for each."""
     train = conditions.train
-    device = torch.device(device_of(train))
+    device = open_device(train)
     points = {case.label: Point(label=case.label, mode=mode, tokens=case.tokens) for case in cases}
     ready: dict[str, tuple[Workload, int]] = {}  # each working case, with the passes that one of its timings takes
 

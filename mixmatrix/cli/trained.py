@@ -14,7 +14,7 @@ from PIL import Image
 from mixmatrix.cli.flags import parse_settings
 from mixmatrix.console import say
 from mixmatrix.cores import usable_cores
-from mixmatrix.devices import device_of, using_threads
+from mixmatrix.devices import open_device, using_threads
 from mixmatrix.errors import Unsupported, UsageError
 from mixmatrix.trained.export import export
 from mixmatrix.trained.saved_model import SavedModel
@@ -32,7 +32,7 @@ def predict_command(
     """Print a line of JSON for each input. A bad input is reported, and the others are still answered."""
     saved, overrides = saved.with_options(parse_settings(set_flags, _EXAMPLE_SETTING))
     settings = saved.settings(overrides)
-    model = saved.model(settings).to(device_of(settings.train))
+    model = saved.model(settings).to(open_device(settings.train))
     unknown_options = sorted(options.keys() - model.options.keys())
     if unknown_options:
         known = ", ".join(f"--{name}" for name in model.options) or "none"

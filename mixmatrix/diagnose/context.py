@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mixmatrix.devices import device_of
+from mixmatrix.devices import open_device
 from mixmatrix.errors import Unsupported
 from mixmatrix.matrix.store.connection import Store
 from mixmatrix.matrix.store.records import TAG, Record
@@ -36,7 +36,7 @@ def context_curve(store: Store, run: Record, open_model: Callable[[Record], Save
 
     saved = open_model(run)
     settings, info, _ = unseen_data(saved, {}, None)
-    device = device_of(settings.train)
+    device = open_device(settings.train)
     windows = info.splits[info.scored_split]
     text = torch.cat([torch.as_tensor(windows[index][0]) for index in range(len(windows) - 1)])
     curve = measure_context(saved.model(settings).to(device), text.to(device))

@@ -107,12 +107,20 @@ def _kill_server() -> None:
 
 def run_in_processes(works: Sequence[Work], handle: Handler, jobs: int) -> None:
     """Run the works, `jobs` at a time, and pass every event to `handle`."""
+    run_in_slots(works, handle, [{}] * jobs)
+
+
+def run_in_slots(works: Sequence[Work], handle: Handler, environments: Sequence[Mapping[str, str]]) -> None:
+    """Run the works with a slot for each of `environments`, which holds the variables that its works get."""
     waiting = deque(enumerate(works))
-    with Pool[int]() as pool:
+    with Pool[tuple[int, int]]() as pool:  # a worker's key is the index of its work and the number of its slot
         while waiting or pool:
-            while waiting and len(pool) < jobs:
-                pool.start(*waiting.popleft())
-            for index, event in pool.events(timeout=1):
+            taken = {slot for _, slot in pool.workers}
+            for slot, environment in enumerate(environments):
+                if waiting and slot not in taken:
+                    index, work = waiting.popleft()
+                    pool.start((index, slot), work._replace(environment={**work.environment, **environment}))
+            for (index, _), event in pool.events(timeout=1):
                 handle(index, event)
 
 

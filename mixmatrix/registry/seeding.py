@@ -27,7 +27,12 @@ def reseed(*key: int | str, device: torch.device | None = None) -> None:
 
 @contextmanager
 def fork_generators(gpus: Sequence[int] | None = None) -> Iterator[None]:
-    """Restore the global generators on leaving: those on the CPU, and those of these GPUs, or by default of all."""
+    """Restore the global generators on leaving: those on the CPU, and those of these GPUs, or by default of all.
+
+    A process that has not used a GPU is not made to initialise CUDA.
+    """
+    if gpus is None and torch.cuda.device_count() and not torch.cuda.is_initialized():
+        gpus = []
     python_state = random.getstate()
     numpy_state = np.random.get_state()
     try:

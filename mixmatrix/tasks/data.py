@@ -84,6 +84,7 @@ class TaskData(LightningDataModule):
         seed: the cell's seed, which fixes the order of the batches and their augmentation.
     """
 
+    describes_on_gpu = False  # `describe` runs a network, to fill a cache
     share = WHOLE_RUN  # the part of the run that this process loads; the trainer sets it
 
     def __init__(self, settings: Any, info: DataInfo, seed: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mixmatrix.devices import device_of
+from mixmatrix.devices import open_device
 from mixmatrix.errors import UsageError
 from mixmatrix.matrix.cell.checkpoint import options_of, unwrapped
 from mixmatrix.matrix.cell.preflight import declared_marks
@@ -47,7 +47,7 @@ def observe(saved: SavedModel, places: Sequence[str] = ()) -> Behaviour:
     path = next((place for place in places if training_data_at(saved, place)), None)
     settings, info, _ = unseen_data(saved, {}, path)
     seed = saved.checkpoint["seed"]
-    task = saved.model(settings, info.facts).to(device_of(settings.train)).task
+    task = saved.model(settings, info.facts).to(open_device(settings.train)).task
     data = task.Data(settings, info, seed)
     behaviour = Behaviour()
 

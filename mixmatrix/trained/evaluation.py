@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mixmatrix.cores import usable_cores
-from mixmatrix.devices import device_of, using_threads
+from mixmatrix.devices import open_device, using_threads
 from mixmatrix.errors import Unsupported, UsageError
 from mixmatrix.matrix.cell.preflight import declared_marks
 from mixmatrix.matrix.plan.cells import can_change_the_score, short_hash
@@ -51,11 +51,10 @@ def evaluate_again(saved: SavedModel, overrides: Mapping[str, Any], data: str | 
         raise UsageError("--whole is for other data than the run's; give it with --data")
     saved, overrides = saved.with_options(overrides)
     settings, info, data_notes = unseen_data(saved, overrides, data, whole)
-    device = torch.device(device_of(settings.train))
 
     with using_threads(settings.train.threads or usable_cores()), torch.no_grad():
         try:
-            task = saved.model(settings, info.facts).to(device).task
+            task = saved.model(settings, info.facts).to(open_device(settings.train)).task
             task_data = task.Data(settings, info, 0)
             scores = score(task, with_progress(task_data.scored_dataloader(), "scoring"))
         except Unsupported as error:

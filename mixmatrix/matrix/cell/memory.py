@@ -14,7 +14,7 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from mixmatrix.devices import autocast_type, device_of, using_threads
+from mixmatrix.devices import autocast_type, device_of, open_device, using_threads
 from mixmatrix.matrix.cell.model import build_model, load_pattern
 from mixmatrix.matrix.events import Emit, Outcome, PreflightResult
 from mixmatrix.matrix.plan.cells import Cell, LayerConfig, MixerConfig
@@ -40,6 +40,7 @@ class TooLarge(Exception):
 
 def check_task_size(cell: Cell, debug: bool, cores: int, memory: int | None, emit: Emit) -> PreflightResult:
     """Check that the task's model fits in memory with no mixing at all. If it does not, no mixer needs to be tried."""
+    open_device(cell.train)
     cell = replace(cell, mixer=_NO_MIXING)
     try:
         with using_threads(cores):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from mixmatrix.devices import switch_off_tf32
 from mixmatrix.errors import UsageError, one_line
 from mixmatrix.matrix.plan.cells import Cell
 from mixmatrix.registry.catalog import Plugin
@@ -40,6 +41,7 @@ def build_model(cell: Cell, debug: bool) -> tuple[Task, DataInfo]:
     if model.settings.train.fit_steps and not is_pretrained:
         raise UsageError("train.fit_steps distils a pretrained model's attention, and needs model.pretrained")
     fill_slots(model, pattern, cell.seed)
+    switch_off_tf32()
     return model, info
 
 

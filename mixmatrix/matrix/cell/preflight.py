@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from mixmatrix.devices import autocast_type, device_of, using_threads
+from mixmatrix.devices import autocast_type, open_device, using_threads
 from mixmatrix.errors import Unsupported
 from mixmatrix.matrix.cell.budget import TOLERANCE, Match, match_budget
 from mixmatrix.matrix.cell.checkpoint import unwrapped
@@ -35,7 +35,7 @@ RULES = CAUSAL_RULES | {"shapes", "repeatable", "gradients", "batch", "padding",
 
 def preflight(cell: Cell, debug: bool, cores: int, memory: int | None, emit: Emit) -> PreflightResult:
     """Build the cell's model, size it if the matrix asks for that, and check its mixers on the model's own shapes."""
-    device = torch.device(device_of(cell.train))
+    device = open_device(cell.train)
     with using_threads(cell.train.threads or cores), only_covered_files(cell.mixer.snapshots, debug):
         try:
             match = _match(cell, debug, device)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mixmatrix.cores import usable_cores
-from mixmatrix.devices import autocast_type, device_of, visible_gpus
+from mixmatrix.devices import autocast_type, device_of, visible_gpus, warn_of_an_unseen_gpu
 from mixmatrix.errors import UsageError
 from mixmatrix.matrix.events import Emit, Event, PreflightResult, Result
 from mixmatrix.matrix.executors.base import Executor
@@ -15,7 +15,7 @@ from mixmatrix.matrix.executors.local import DebugExecutor, ProcessExecutor, Wor
 from mixmatrix.matrix.executors.slurm import SlurmExecutor
 from mixmatrix.matrix.plan.cells import Cell
 from mixmatrix.matrix.plan.matrix_file import Matrix
-from mixmatrix.matrix.processes import Handler, Work, run_here, run_in_processes
+from mixmatrix.matrix.processes import Handler, Work, run_here, run_in_slots
 
 MAX_LOGIN_NODE_CORES = 4
 NODE_MEMORY = 512 * 2**30  # bytes; stands for the memory of a cluster's node, which a login node cannot see
@@ -38,6 +38,7 @@ class Placement:
         else:
             devices = [(device_of(train), train) for train in self.train_settings]
             self.slots = divide_machine(devices, 1 if debug else matrix.jobs, usable_cores(), visible_gpus())
+            warn_of_an_unseen_gpu(self.train_settings[0])
 
     def __str__(self) -> str:
         if self.on_slurm:
@@ -60,10 +61,12 @@ class Placement:
         return replace(cell, changes={"train.device": "cpu", "train.threads": 1, "train.precision": precision})
 
     def run_on_this_machine(self, works: Sequence[Work], handle: Handler) -> None:
+        """Run each work in the next slot that is free, on that slot's GPUs."""
         if self.debug:
             run_here(works, handle)
         else:
-            run_in_processes(works, handle, len(self.slots.gpus))
+            environments = [{"CUDA_VISIBLE_DEVICES": gpus} if gpus else {} for gpus in self.slots.gpus]
+            run_in_slots(works, handle, environments)
 
     def run_checks(self, check: Check, cells: Sequence[Cell], scratch: Path) -> list[tuple[PreflightResult, Path]]:
         """Run `check` on each cell, and return its result and its log. A fault in the matrix raises `UsageError`."""

@@ -1,5 +1,6 @@
 """The columns of a matrix: each task with its settings, on each data set and at each point of a sweep."""
 
+import functools
 import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +10,9 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from mixmatrix.devices import open_device, visible_gpus
 from mixmatrix.errors import UsageError, one_line
+from mixmatrix.matrix.events import Emit, Event, Outcome
 from mixmatrix.matrix.plan.cells import (
     DATA_SET,
     LR,
@@ -31,6 +34,7 @@ from mixmatrix.matrix.plan.settings import (
     setting_keys,
     task_class,
 )
+from mixmatrix.matrix.processes import Work, run_in_processes
 from mixmatrix.registry.catalog import TASKS
 from mixmatrix.registry.plugins.versions import task_snapshot
 from mixmatrix.tasks.data import DataInfo, without_the_scored_split
@@ -145,7 +149,9 @@ def make_columns(variants: Sequence[Variant], matrix: Matrix, baseline: MixerCon
 
 def make_task_config(task: str, preset: str, settings: TaskSettings, scratch: Path, variant: str = "") -> TaskConfig:
     """Check the task's data, and take a snapshot of its code. Both are kept in `scratch` for the cells to load."""
-    info = describe_data(task, settings)
+    on_gpu = task_class(task).Data.describes_on_gpu and settings.train.device in ("auto", "cuda") and visible_gpus()
+    in_worker = on_gpu and TASKS.get(task).built_in
+    info = _describe_in_a_worker(task, settings, scratch) if in_worker else describe_data(task, settings)
     devices = settings.train.devices * settings.train.nodes
     for split, samples in info.splits.items():
         if split != "train" and len(samples) < devices:
@@ -192,6 +198,27 @@ def describe_data(task: str, settings: TaskSettings) -> DataInfo:
         if TASKS.get(task).built_in and not isinstance(error, OSError):
             raise  # this is a bug in mixmatrix, whose traceback is needed
         raise UsageError(f"{task}: its data could not be prepared: {one_line(error)}") from error
+
+
+def _describe_in_a_worker(task: str, settings: TaskSettings, scratch: Path) -> DataInfo:
+    """Describe the data in a process that ends, so that the command holds no GPU while its cells run."""
+    file = scratch / "described.data"
+    events: list[Event] = []
+    work = Work(
+        functools.partial(_describe_to_file, task, settings, file), Path("/dev/stderr")
+    )  # its progress is shown
+    run_in_processes([work], lambda _, event: events.append(event), jobs=1)
+    outcome = events[-1]
+    assert isinstance(outcome, Outcome)
+    if outcome.status != "finished":
+        raise UsageError(outcome.reason)
+    return cloudpickle.loads(file.read_bytes())
+
+
+def _describe_to_file(task: str, settings: TaskSettings, file: Path, emit: Emit) -> Outcome:
+    open_device(settings.train)
+    file.write_bytes(cloudpickle.dumps(describe_data(task, settings)))
+    return Outcome("finished")
 
 
 def _budget(task: str, measure: str, baseline: MixerConfig) -> Budget:

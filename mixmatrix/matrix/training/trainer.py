@@ -15,7 +15,7 @@ import torch
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
-from mixmatrix.devices import autocast_type, compile_each, describe_hardware, device_of, using_threads
+from mixmatrix.devices import autocast_type, compile_each, describe_hardware, device_of, open_device, using_threads
 from mixmatrix.errors import one_line
 from mixmatrix.matrix.cell.checkpoint import load_checkpoint, save_checkpoint, unwrapped
 from mixmatrix.matrix.cell.folder import CellFolder
@@ -46,6 +46,7 @@ def train(cell: Cell, folder: CellFolder, ranks: Ranks, cores: int, debug: bool,
     settings = cell.train
     resident_before = _peak_resident_bytes()
     device = ranks.connect(device_of(settings))
+    open_device(settings)  # after `connect`, which chooses this process's GPU
     threads = settings.threads or cores
     hardware = describe_hardware(settings, threads)
     if ranks.count > 1:
@@ -144,7 +145,7 @@ def score_extras_of_checkpoint(cell: Cell, file: Path, debug: bool, cores: int, 
     for slot_name, slot in slots_of(task).items():
         unwrapped(slot.mixer).load_state_dict(checkpoint["mixers"][slot_name]["weights"])
     with using_threads(cell.train.threads or cores):
-        task.to(device_of(cell.train)).eval()
+        task.to(open_device(cell.train)).eval()
         return Outcome("finished", metrics=_extra_scores(task, info))
 
 

@@ -25,6 +25,7 @@ from mixmatrix.tasks.imagegen.settings import ImageGenSettings
 
 class ImageGenData(TaskData):
     settings: ImageGenSettings
+    describes_on_gpu = True
 
     @classmethod
     def describe(cls, settings: ImageGenSettings) -> DataInfo:

@@ -34,6 +34,7 @@ _UCF_GROUP = re.compile(r"(v_.+_g\d+)_c\d+")
 
 class VideoGenData(TaskData):
     settings: VideoGenSettings
+    describes_on_gpu = True
 
     @classmethod
     def describe(cls, settings: VideoGenSettings) -> DataInfo:
