@@ -18,7 +18,8 @@ from mixmatrix.mixers.layout import PLAIN, Layout
 from mixmatrix.mixers.needs import TrainingNeeds
 from mixmatrix.mixers.ops.power_law import Deduced, PowerLawOperator, dag_loss, xavier
 from mixmatrix.mixers.ops.precision import full_precision, upcast
-from mixmatrix.mixers.ops.tokens import drop_padding, positions, real_tokens, take
+from mixmatrix.mixers.ops.projections import merge
+from mixmatrix.mixers.ops.tokens import drop_padding, in_chunks, positions, real_tokens, take
 from mixmatrix.mixers.site import Site
 
 AUTHORS_LR = 1e-3
@@ -141,9 +142,11 @@ class PLGA(Attention):
         first = past.seen % size if causal and past is not None else torch.zeros_like(new)
         chunks = (N + max_offset + size - 1) // size
         place = positions(x, layout.keep, first)
-        rows = drop_padding(upcast(q).transpose(1, 2).flatten(2), layout.keep)
-        laid_out = rows.new_zeros(B, chunks * size, H * d).scatter_add(1, place[..., None].expand_as(rows), rows)
-        laid_out = laid_out.view(B, chunks, size, H, d).transpose(2, 3)
+        is_in_place = max_offset == 0 and (layout.keep is None or (chunks == 1 and not causal))
+        rows = drop_padding(merge(upcast(q)), layout.keep)
+        if not is_in_place:
+            rows = rows.new_zeros(B, chunks * size, H * d).scatter_add(1, place[..., None].expand_as(rows), rows)
+        laid_out = in_chunks(self.split(rows), size).transpose(1, 2).contiguous()
 
         # A chunk's Gram sums all queries up to the chunk's first in the causal form, and otherwise up to its last.
         with full_precision(q):
@@ -156,16 +159,17 @@ class PLGA(Attention):
                 unfinished = torch.where(first.view(B, 1, 1, 1) > 0, past.current, gram[:, 0])
                 gram = torch.cat([unfinished[:, None], gram[:, 1:]], dim=1)
             deduced = self.operator(gram)
-            deformed = (laid_out @ deduced.G_LM).transpose(2, 3).reshape(B, chunks * size, H * d)
+            deformed = (laid_out @ deduced.G_LM).transpose(2, 3).flatten(3).flatten(1, 2)
 
         if self.dag_weight and self.collector is not None:
             in_use = size * torch.arange(chunks, device=q.device) < (first + new)[:, None]
             dag = dag_loss(torch.cat([deduced.A_LM[in_use], deduced.A_P[in_use], deduced.G_LM[in_use]]))
             count = in_use.sum()
             self.collector.add_loss("dag", self.dag_weight * dag.sum() / (H * count.clamp(min=1)), count)
-        last = torch.arange(B), (first + new - 1).clamp(min=0) // size  # the last chunk that holds a real token
+        last_chunk = (first + new - 1).clamp(min=0) // size  # the last that holds a real token
+        last = torch.arange(B, device=q.device), last_chunk
         state = Grams(sums[:, -1].clone(), gram[last], new if past is None else past.seen + new)
-        q = take(deformed, place).view(B, N, H, d).transpose(1, 2).to(q.dtype)
+        q = self.split(deformed[:, :N] if is_in_place else take(deformed, place)).to(q.dtype)
         return q, state, Deduced(*(part[last] for part in deduced))
 
     def training_needs(self) -> TrainingNeeds:

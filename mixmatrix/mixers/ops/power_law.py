@@ -55,15 +55,15 @@ class PowerLawOperator(nn.Module):
         self.b_A.fill_(INITIAL_B_A)
 
     def forward(self, gram: Tensor) -> Deduced:
-        A = _norm(self.norms[0], gram)
+        A = _norm(self.norms[0], gram.flatten(0, -2))  # [rows, d]
         for r, units in enumerate(self.residuals, start=1):
             A = _norm(self.norms[r], A + units(A))
-        return self.deduce(A)
+        return self.deduce(A.view_as(gram))
 
     def deduce(self, A: Tensor) -> Deduced:
         scores = self.W_A.to(A.dtype) @ A + self.b_A
         A_LM = scores * F.silu(scores) + 1e-9
-        A_P = A_LM**self.P
+        A_P = torch.exp(self.P * A_LM.log())  # A_LM ** P, whose gradient would take two more powers
         return Deduced(A, A_LM, A_P, self.a.to(A.dtype) @ A_P + self.b_a)
 
 
