@@ -69,6 +69,7 @@ class Mamba2(Ordered):
         with full_precision(x):
             o, S = head_decayed_attention(C[:, None], B[:, None], dt[..., None] * inner, g, S)
         y = merge(o + self.skip[:, None, None] * inner) * F.silu(z)
+        y = y / (y.detach().abs().amax(-1, keepdim=True) / 1e12).clamp(min=1)  # y grows as x^5, so y^2 could overflow
         y = F.rms_norm(y, y.shape[-1:], upcast(self.gain), eps=1e-5)
         return self.out(y.to(x.dtype)), (past, S)
 

@@ -207,6 +207,12 @@ def test_it_is_finite_and_causal_on_large_tokens_and_in_bfloat16(name, dtype, si
     assert_differs(changed[:, 77:], y[:, 77:])
 
 
+def test_mamba2_normalises_outputs_whose_squares_float32_cannot_hold():
+    mixer, x = build("mamba2", causal=True), 1e5 * tokens(1, 20)
+    exact = mixer(x)
+    assert_same(mixer.float()(x.float()).double(), exact, 1e-3)
+
+
 def test_mlstm_needs_no_stabiliser_with_its_gates_at_their_caps():
     mixer, x = build("mlstm", causal=True), 100 * tokens(1, 100)
     mixer.forget.bias.data += 200  # mostly open, so that the largest inputs add up
