@@ -65,6 +65,10 @@ class ProgressBoard:
         if latest is not None:
             self.bars.update(self.bar_of[item], latest=latest)
 
+    def remark(self, text: str) -> None:
+        """Show the text beside the bar of all the items."""
+        self.bars.update(self.overall_bar, latest=text)
+
     def finish(self, item: Hashable, message: str) -> None:
         """Remove the item's bar, if it has one, and print the message with the count so far."""
         if item in self.bar_of:

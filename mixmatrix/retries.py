@@ -2,6 +2,7 @@
 
 import errno
 import re
+import sqlite3
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -53,6 +54,8 @@ def is_disk_full(error: BaseException) -> bool:
 def _is_temporary(error: Exception) -> bool:
     if _is_refusal(error):
         return False
+    if isinstance(error, sqlite3.OperationalError):
+        return error.sqlite_errorname.startswith(("SQLITE_BUSY", "SQLITE_FULL", "SQLITE_IOERR"))
     is_network_error = type(error).__module__.startswith(("requests.", "urllib3."))
     return is_disk_full(error) or is_network_error or getattr(error, "error_code", None) in _TEMPORARY_MLFLOW_CODES
 

@@ -1,6 +1,8 @@
 """Declare every command with its options. A command imports its code only when called, so --help answers at once."""
 
+import atexit
 import enum
+import gc
 import io
 import signal
 import sys
@@ -491,6 +493,8 @@ def audit(
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # at Python's own threshold, a quarter of torch's import goes to collecting garbage
+    atexit.register(gc.freeze)  # and a further second at the exit
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # like Ctrl-C, this closes runs and ends processes
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # an ASCII locale cannot print the tables' arrows

@@ -12,6 +12,7 @@ from mixmatrix.cli.output import command_line, console, new_table
 from mixmatrix.console import say
 from mixmatrix.matrix.plan.cells import Cell
 from mixmatrix.matrix.plan.rows import format_values
+from mixmatrix.matrix.progress import duration_text
 from mixmatrix.matrix.runner import Runner, prepared
 
 
@@ -74,7 +75,7 @@ def _list_cells(runner: Runner) -> int:
 
 def _describe_cell(runner: Runner, cell: Cell) -> tuple[float | None, str, str]:
     """Return a cell's number of parameters, its state, and the time that it still needs."""
-    from mixmatrix.report.duration import duration_text, seconds_left, steps_done
+    from mixmatrix.report.duration import seconds_left, steps_done
 
     record = runner.finished.get(cell) or runner.reused.get(cell)
     if record:

@@ -37,6 +37,7 @@ def ui_command(location: str | None, name: str | None, port: int | None) -> int:
         close_dead_runs(store)
         delete_orphans(store)
         summary.update(with_report=True)
+    store.open()
     if store.uri.startswith(("http://", "https://")):  # a tracking server is its own UI
         _print_links(str(store), summary, bench, cards)
         return 0

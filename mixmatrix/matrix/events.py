@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Status = Literal["finished", "failed", "diverged", "unsupported"]
 
@@ -44,12 +44,19 @@ class Outcome(Result):
     stopped: bool = False  # the cell was asked to stop, and can resume
 
 
+class Timing(NamedTuple):
+    """The seconds that a cell should need, judging by a few passes of its model."""
+
+    step: float
+    scoring: float  # of all validations and the test together
+
+
 @dataclass(frozen=True)
 class PreflightResult(Result):
     """What the preflight found out about one mixer in one task's model."""
 
     failure: Outcome | None = None  # if set, the cells are recorded with this outcome and do not train
-    metrics: dict[str, float] = field(default_factory=dict)  # parameters, MACs and any estimated times
+    metrics: dict[str, float] = field(default_factory=dict)  # parameters and MACs
     marks: tuple[str, ...] = ()  # ways in which the model is not simply the task's with this mixer
     bridges: tuple[str, ...] = ()  # the exact bridges in use, which cost time and change no value
     needs: tuple[str, ...] = ()  # what the mixers ask of the trainer
@@ -58,6 +65,7 @@ class PreflightResult(Result):
     implementation: str = ""
     shapes: str = ""  # a hash of the shapes of the mixers' weights
     depends_on_pass_size: bool = False  # a mixer looks at all samples of a forward pass together
+    timing: Timing | None = None
 
     @property
     def passed(self) -> bool:

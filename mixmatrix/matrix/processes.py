@@ -7,6 +7,7 @@ import atexit
 import contextlib
 import faulthandler
 import functools
+import gc
 import io
 import math
 import multiprocessing
@@ -277,6 +278,7 @@ def _worker_main(work: Work, connection: Connection, environment: dict[str, str]
     """Run the work in a new worker. With its own process group, all that the worker starts can be ended with it."""
     if own_group:
         os.setpgid(0, 0)
+    gc.freeze()  # collecting the libraries' objects would find no garbage, and would copy the server's memory
     os.environ.clear()  # the fork server still has the environment in which it was started
     os.environ.update(environment)
 

@@ -28,6 +28,7 @@ from mixmatrix.matrix.plan.cells import LR, Cell, Pair
 from mixmatrix.matrix.plan.matrix_file import Matrix, read_matrix
 from mixmatrix.matrix.plan.planner import plan
 from mixmatrix.matrix.processes import Work
+from mixmatrix.matrix.progress import standings
 from mixmatrix.matrix.scheduler import Job, Scheduler, remove_spent_folders
 from mixmatrix.matrix.store import reuse
 from mixmatrix.matrix.store.connection import BASELINE_TAG, Store
@@ -37,6 +38,8 @@ from mixmatrix.matrix.store.records import AUTO_SEEDS, Record, read_records
 from mixmatrix.matrix.store.writer import EXTRAS, close_dead_runs, log_metrics, note_moved_data
 from mixmatrix.matrix.tuning import Search, SearchKey, choose_rate, search_key, trials_of
 from mixmatrix.registry.builtin import BASELINE
+
+MIN_STEPS_TO_TIME = 100  # timing a model takes about ten steps, which a shorter run does not repay
 
 # The scheduler looks for a reused cell's run again. It records this failure only if that run is gone by then.
 _SOURCE_DELETED = Outcome("failed", "the finished run that was to serve for it has been deleted; run again")
@@ -63,7 +66,7 @@ class Runner:
         matrix: what the user asked for.
         debug: do all work in this process.
         scratch: a temporary folder that lasts as long as the runner.
-        estimates: time each model in its preflight.
+        estimates: time each model in its preflight, even on a login node, under `debug` or for a short run.
     """
 
     def __init__(self, matrix: Matrix, debug: bool, scratch: Path, estimates: bool) -> None:
@@ -174,7 +177,9 @@ class Runner:
         new_columns = {column: cell for (column, _), cell in unchecked.items() if column not in checked_columns}
         with spinner(f"checking and sizing {len(unchecked)} models", live=not self.debug):
             self.placement.run_checks(check_task_size, list(new_columns.values()), self.scratch)
-            check = preflight_and_estimate if self.estimates else preflight
+            is_long = any(cell.steps >= MIN_STEPS_TO_TIME for cell in unchecked.values())
+            is_timed = self.estimates or (is_long and not self.debug and not self.placement.on_slurm)
+            check = preflight_and_estimate if is_timed else preflight
             results = self.placement.run_checks(check, list(unchecked.values()), self.scratch)
         for pair, (result, log) in zip(unchecked, results, strict=True):
             self.preflights[pair] = result
@@ -185,9 +190,12 @@ class Runner:
 
     def _begin(self) -> None:
         """Open the matrix's experiment, bring its earlier runs up to date, and say what is about to happen."""
-        self.experiment_id = self.store.begin_matrix(self.matrix.experiment)
+        name, baseline = self.matrix.experiment, self.matrix.baseline or BASELINE
+        latest = [(each.name, each.tags.get(BASELINE_TAG)) for each in self.store.experiments()[:1]]
+        if self.pending or self.reused or latest != [(name, baseline)]:  # otherwise MLflow need not even be imported
+            self.store.client.set_experiment_tag(self.store.begin_matrix(name), BASELINE_TAG, baseline)
+        self.experiment_id = self.store.experiment(name).experiment_id
         close_dead_runs(self.store)
-        self.store.client.set_experiment_tag(self.experiment_id, BASELINE_TAG, self.matrix.baseline or BASELINE)
         self._explain(reuse.tag_current_runs(self.store, self.experiment_id, self.cells, self._shapes))
         for cell, run in self.finished.items():
             if cell.task.auto_seeds and not run.auto_seeds:
@@ -243,7 +251,15 @@ class Runner:
     def _train(self) -> None:
         jobs = {cell: Job(cell, PreflightResult(failure=_SOURCE_DELETED)) for cell in self.reused}
         jobs |= {cell: self._job_for(cell) for cell in self.pending}
-        records = self._schedule(list(jobs.values()))
+        planned = {id(job.cell): cell for cell, job in jobs.items()}  # a job's cell has its tuned rate and its size
+
+        def show_standings(cell: Cell, record: Record) -> None:
+            self.finished[planned[id(cell)]] = record
+            line = standings(cell, self.cells, self.finished)
+            if line:
+                say(line)
+
+        records = self._schedule(list(jobs.values()), show_standings)
         self.finished |= zip(jobs, records, strict=True)
         reuse.tag_current_runs(self.store, self.experiment_id, self.cells, self._shapes)
         remove_spent_folders(self.store)
@@ -262,9 +278,10 @@ class Runner:
             result = replace(result, marks=(*result.marks, mark))
         return Job(cell.with_changes({LR: search.chosen}), result, log, search)
 
-    def _schedule(self, jobs: Sequence[Job]) -> list[Record]:
+    def _schedule(self, jobs: Sequence[Job], on_end: Callable[[Cell, Record], None] = lambda *_: None) -> list[Record]:
         executor = self.placement.executor(self.store.work)
-        return Scheduler(self.store, self.experiment_id, executor, self.matrix.reuse, self.on_progress).run(jobs)
+        scheduler = Scheduler(self.store, self.experiment_id, executor, self.matrix.reuse, self.on_progress, on_end)
+        return scheduler.run(jobs)
 
     def _add_missing_extras(self, cells: Sequence[Cell]) -> None:
         """Give cells that finished earlier any further measures that this matrix asks for, such as zero-shot scores."""

@@ -9,6 +9,7 @@ import math
 import random
 import shutil
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,8 +25,9 @@ from mixmatrix.matrix.executors.base import Assignment, Executor
 from mixmatrix.matrix.executors.local import DebugExecutor
 from mixmatrix.matrix.executors.slurm import has_live_job
 from mixmatrix.matrix.plan.cells import Cell
+from mixmatrix.matrix.progress import TimeLeft, expected_seconds
 from mixmatrix.matrix.store.connection import Refused, Store
-from mixmatrix.matrix.store.records import FINAL_STATUSES, TAG, Record, as_records
+from mixmatrix.matrix.store.records import FINAL_STATUSES, TAG, Place, Record, as_records
 from mixmatrix.matrix.store.reuse import copy_run, finished_runs, reusable_runs, still_valid
 from mixmatrix.matrix.store.writer import RunWriter, close_dead_runs, is_alive, is_running
 from mixmatrix.matrix.tuning import Search
@@ -46,6 +48,11 @@ class Job:
     preflight_log: Path | None = None
     search: Search | None = None
 
+    @property
+    def seconds(self) -> float:
+        """How long the cell should take, or 0 if that is not known."""
+        return expected_seconds(self.cell, self.preflight) or 0
+
 
 @dataclass
 class _ActiveJob:
@@ -60,22 +67,40 @@ class _ActiveJob:
 
 
 class Scheduler:
-    """Trains jobs through an executor. It calls `on_progress` soon after any runs have begun or ended."""
+    """Trains jobs through an executor.
+
+    Args:
+        on_progress: is called soon after any runs have begun or ended.
+        on_end: is called as each job ends, unless it is the last.
+    """
 
     def __init__(
-        self, store: Store, experiment_id: str, executor: Executor, reuse: bool, on_progress: Callable[[], None]
+        self,
+        store: Store,
+        experiment_id: str,
+        executor: Executor,
+        reuse: bool,
+        on_progress: Callable[[], None],
+        on_end: Callable[[Cell, Record], None],
     ) -> None:
         self.store, self.experiment_id, self.executor, self.reuse = store, experiment_id, executor, reuse
         self.active: dict[CellFolder, _ActiveJob] = {}
         self.records: dict[Job, Record] = {}  # of the jobs that have ended
         self.retry_at: dict[Job, float] = {}  # for the jobs that another command has
-        self.on_progress = on_progress
+        self.on_progress, self.on_end = on_progress, on_end
         self.reported_counts = (0, 0)  # of the active and the ended jobs, at the last call of `on_progress`
         self.report_at = time.monotonic() + FIRST_REPORT_SECONDS
 
     def run(self, jobs: Sequence[Job]) -> list[Record]:
         """Bring every job to an end, and return their records in the same order."""
-        waiting = self._in_running_order(jobs)
+        now = int(1000 * time.time())
+        self.places = {job: Place(now, position) for position, job in enumerate(jobs)}
+        # A login node's timing says nothing of a cluster's queue or its GPUs.
+        timed = [] if self.executor.adopts_jobs else [job for job in jobs if job.seconds]
+        self.time_left = TimeLeft({job: job.seconds for job in timed}, max(self.executor.free_slots(), 1))
+        if timed:
+            say(f"{self.time_left}, judging by a few passes of each model")
+        waiting = _in_running_order(jobs)
         synced_at = -math.inf
         self.board = ProgressBoard("cells", len(jobs))
         with self.board, self.executor:
@@ -90,6 +115,7 @@ class Scheduler:
                         synced_at = time.monotonic()
                         for active in self.active.values():
                             self._sync(active)
+                        self.board.remark(str(self.time_left))
                     self._close_ended_jobs()
                     waiting = [job for job in waiting if job not in self.records]
                     if waiting:
@@ -106,21 +132,6 @@ class Scheduler:
             self.on_progress()
             self.reported_counts = counts
             self.report_at = started + (time.monotonic() - started) / REPORTING_SHARE
-
-    def _in_running_order(self, jobs: Sequence[Job]) -> list[Job]:
-        """Put the failed jobs first. The last task starts its costliest cells first, so that none ends alone.
-
-        The other tasks keep their order, because reports list the mixers in the order in which their runs began.
-        """
-        failed = [job for job in jobs if not job.preflight.passed]
-        passed = [job for job in jobs if job.preflight.passed]
-        last = [
-            job for job in passed if job.cell.task is passed[-1].cell.task and job.cell.seed == passed[-1].cell.seed
-        ]
-        if self.executor.free_slots() > 1 and len(last) < len(passed):
-            last.sort(key=lambda job: job.preflight.metrics.get("cost/macs", 0), reverse=True)
-            passed = passed[: -len(last)] + last
-        return failed + passed
 
     def _fill_free_slots(self, waiting: Sequence[Job]) -> list[Assignment]:
         """Take waiting jobs until the executor is full. Those that need no training are ended on the way."""
@@ -176,7 +187,7 @@ class Scheduler:
         source = reusable_runs([cell], records if self.reuse else own_records).get(cell)
         run = RunWriter(self.store, self.experiment_id, cell, runs)
         try:
-            run.open(job.preflight, job.search._asdict() if job.search else None, source)
+            run.open(job.preflight, job.search._asdict() if job.search else None, source, self.places[job])
             if self._began_elsewhere_too(run, folder):
                 self.store.client.delete_run(run.id)
                 return False
@@ -203,7 +214,7 @@ class Scheduler:
         return True
 
     def _runs_of(self, cell: Cell) -> list[Any]:
-        return self.store.runs(self.store.matrix_ids(), f"tags.`{TAG}identity` = '{cell.identity}'")
+        return self.store.runs(self.store.matrix_ids(), {f"{TAG}identity": cell.identity})
 
     def _any_is_alive(self, runs: Sequence[Any], own_folder: CellFolder) -> bool:
         return any(is_running(run) and is_alive(self.store, run, own_folder) for run in runs)
@@ -240,6 +251,7 @@ class Scheduler:
     def _show_progress(self, job: Job, measured: Measured) -> None:
         loss = measured.metrics.get("train/loss")
         self.board.advance(job, measured.step, measured.steps, None if loss is None else f"loss {loss:.3f}")
+        self.time_left.advance(job, measured.step / max(measured.steps, 1))
         metric = f"val/{job.cell.task.metric}"
         if metric in measured.metrics and measured.step < measured.steps and not self.board.is_drawn:
             say(
@@ -272,12 +284,15 @@ class Scheduler:
 
     def _end(self, job: Job, record: Record, remark: str = "") -> None:
         self.records[job] = record
+        self.time_left.end(job, None if remark else record.metrics.get("cost/seconds"))
         if record.status == "finished":
             remark = remark or f"in {record.metrics['cost/seconds']:.0f} s"
             result = f"{job.cell.task.metric} {record.score:.4f} {remark}"
         else:
             result = f"{record.status}: {record.reason}"
-        self.board.finish(job, f"{job.cell.title}: {result}")
+        self.board.finish(job, "; ".join(filter(None, [f"{job.cell.title}: {result}", str(self.time_left)])))
+        if len(self.records) < len(self.places):
+            self.on_end(job.cell, record)
 
     def _shut_down(self, by_the_user: bool) -> None:
         """Stop the cells after Ctrl-C or an error. A second Ctrl-C skips this, and the next command closes the runs."""
@@ -299,6 +314,21 @@ class Scheduler:
         finally:
             for active in self.active.values():
                 active.lock.release()
+
+
+def _in_running_order(jobs: Sequence[Job]) -> list[Job]:
+    """Put the failed jobs first, and order the others seed by seed.
+
+    The quickest task goes first, so that a first comparison comes soon. Within a task the slowest cell goes first, so
+    that none ends alone.
+    """
+    failed = [job for job in jobs if not job.preflight.passed]
+    by_task = defaultdict(list)
+    for job in jobs:
+        if job.preflight.passed:
+            by_task[job.cell.seed, job.cell.task.column].append(job)
+    groups = sorted(by_task.values(), key=lambda group: (group[0].cell.seed, sum(job.seconds for job in group)))
+    return failed + [job for group in groups for job in sorted(group, key=lambda job: -job.seconds)]
 
 
 def remove_spent_folders(store: Store) -> None:

@@ -1,12 +1,10 @@
 """Estimate how long a matrix will take, from the preflight's timing of each model."""
 
-from mixmatrix.matrix.cell.estimate import SCORING_SECONDS, STEP_SECONDS
 from mixmatrix.matrix.cell.folder import CellFolder, JournalReader
 from mixmatrix.matrix.plan.cells import Cell
 from mixmatrix.matrix.plan.matrix_file import AUTO, FIRST_LOOK, LAST_LOOK
+from mixmatrix.matrix.progress import duration_text, expected_seconds
 from mixmatrix.matrix.runner import Runner
-
-OVERHEAD_SECONDS = 1  # to start a cell and to log it
 
 
 def expected_duration(runner: Runner) -> str:
@@ -45,20 +43,8 @@ def seconds_left(runner: Runner, cell: Cell) -> float | None:
     return _seconds(runner, cell, steps_done(runner, cell))
 
 
-def duration_text(seconds: float) -> str:
-    """Write a duration in the largest unit of which it has at least two."""
-    for unit, unit_seconds in (("days", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * unit_seconds:
-            return f"{seconds / unit_seconds:,.0f} {unit}"
-    return f"{max(seconds, 1):,.0f} s"
-
-
 def _seconds(runner: Runner, cell: Cell, first_step: int) -> float | None:
     # A pair with nothing to train has had no preflight, so the time that its finished run took serves instead.
     if cell.pair not in runner.preflights:
         return (runner.finished | runner.reused)[cell].metrics.get("cost/seconds")
-    timings = runner.preflights[cell.pair].metrics
-    if STEP_SECONDS not in timings:
-        return None
-    steps = cell.train.total_steps(cell.task.samples["train"]) - first_step
-    return steps * timings[STEP_SECONDS] + timings[SCORING_SECONDS] + OVERHEAD_SECONDS
+    return expected_seconds(cell, runner.preflights[cell.pair], first_step)

@@ -35,7 +35,7 @@ class Summary:
     """The summary of one matrix. `update` reads the matrix's runs afresh, and writes whatever has changed."""
 
     def __init__(self, store: Store, experiment: Any) -> None:
-        self.store, self.client = store, store.client
+        self.store = store
         self.matrix_id = experiment.experiment_id
         name = f"{experiment.name} (summary)"
         self.id = store.derived_experiment(name, SUMMARY_OF, self.matrix_id).experiment_id
@@ -59,7 +59,7 @@ class Summary:
                 longer holds is withdrawn.
         """
         with self._lock():
-            matrix = self.client.get_experiment(self.matrix_id)
+            matrix = self.store.experiment_with_id(self.matrix_id)
             runs = read_records(self.store, self.matrix_id)
             comparison = compare_matrix(matrix.name, runs, matrix.tags.get(BASELINE_TAG))
             own_runs = self.store.runs([self.id])
@@ -71,9 +71,9 @@ class Summary:
 
             description = self._description(comparison)
             if pages.data.tags.get(NOTE_TAG) != description:
-                self.client.set_tag(self.pages_id, NOTE_TAG, description)
+                self.store.client.set_tag(self.pages_id, NOTE_TAG, description)
             bars = views.summary_views(comparison, f"tags.`{_KIND}` = 'means'", metrics)
-            views.save_views(self.store, self.client.get_experiment(self.id), bars, description)
+            views.save_views(self.store, self.store.experiment_with_id(self.id), bars, description)
             with contextlib.suppress(Refused):  # the matrix may belong to another user
                 views.save_views(self.store, matrix, views.seed_views(comparison), description)
         return comparison
@@ -99,8 +99,8 @@ class Summary:
         state = short_hash([table, [(run.run_id, run.score) for run in comparison.records]])
 
         def write(name: str, page: str, page_state: str) -> None:
-            self.client.log_text(self.pages_id, page, name)
-            self.client.set_tag(self.pages_id, TAG + name, page_state)
+            self.store.client.log_text(self.pages_id, page, name)
+            self.store.client.set_tag(self.pages_id, TAG + name, page_state)
 
         if pages.data.tags.get(TAG + TABLE_FILE) != state:
             write(TABLE_FILE, table, state)
@@ -121,8 +121,8 @@ class Summary:
         run_id = matrix.tags[_REPORT_RUN] if matrix.tags.get(_REPORT_RUN) in run_ids else run_ids[0]
         if not self.store.is_read_only:
             with contextlib.suppress(Refused):
-                self.client.log_text(run_id, report, REPORT_FILE)
-                self.client.set_experiment_tag(self.matrix_id, _REPORT_RUN, run_id)
+                self.store.client.log_text(run_id, report, REPORT_FILE)
+                self.store.client.set_experiment_tag(self.matrix_id, _REPORT_RUN, run_id)
 
     def _description(self, comparison: Comparison) -> str:
         """Lead to all the other views, in Markdown. Of an experiment's description the UI shows only one line."""
@@ -158,19 +158,19 @@ class Summary:
             names |= means
         for run in means_runs:
             if run.info.run_id not in used:
-                self.client.delete_run(run.info.run_id)
+                self.store.client.delete_run(run.info.run_id)
         return sorted(names, key=lambda name: name.startswith("mean/overall/"))
 
     def _write_run(self, run: Any, means: Mapping[str, float], note: str) -> None:
         changed = changed_metrics(run.data.metrics, {**dict.fromkeys(run.data.metrics), **means})
         if changed:
-            log_metrics(self.client, run.info.run_id, changed)
+            log_metrics(self.store.client, run.info.run_id, changed)
         if run.data.tags.get(NOTE_TAG) != note:
-            self.client.set_tag(run.info.run_id, NOTE_TAG, note)
+            self.store.client.set_tag(run.info.run_id, NOTE_TAG, note)
 
     def _create_run(self, name: str, tags: Mapping[str, str]) -> Any:
-        run = self.client.create_run(self.id, tags=dict(tags), run_name=name[:250])
-        self.client.set_terminated(run.info.run_id)
+        run = self.store.client.create_run(self.id, tags=dict(tags), run_name=name[:250])
+        self.store.client.set_terminated(run.info.run_id)
         return run
 
 

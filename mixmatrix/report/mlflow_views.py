@@ -104,18 +104,18 @@ def _heading(column: str, run: Record) -> str:
 
 def save_views(store: Store, experiment: Any, views: Mapping[str, Any], description: str) -> None:
     """Save the views and the description. Only a description that the user has written stays as it is."""
-    client, experiment_id = store.client, experiment.experiment_id
+    experiment_id = experiment.experiment_id
     tags = {_VIEW_TAG + name: json.dumps(view) for name, view in views.items()}
     if experiment.tags.get(NOTE_TAG) == experiment.tags.get(_OUR_NOTE_TAG):
         tags[NOTE_TAG] = tags[_OUR_NOTE_TAG] = description
     for key, value in tags.items():
         if experiment.tags.get(key) != value:
-            client.set_experiment_tag(experiment_id, key, value)
+            store.client.set_experiment_tag(experiment_id, key, value)
 
     # Drop our views of columns that are gone, and the first release's charts, in which the UI took the means.
     for key in experiment.tags.keys() - tags.keys():
         if re.fullmatch(rf"{_VIEW_TAG}(charts|curves-[0-9a-f]{{16}})", key):
-            client.delete_experiment_tag(experiment_id, key)
+            store.client.delete_experiment_tag(experiment_id, key)
 
 
 def escape_markdown(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Time a few passes of a cell's model, so that `--dry-run` and `--claim` can say how long a matrix will take."""
+"""Time a few passes of a cell's model, so that a command can say how long a matrix will take."""
 
 import statistics
 import time
@@ -13,35 +13,33 @@ from mixmatrix.errors import one_line
 from mixmatrix.matrix.cell.memory import is_out_of_memory
 from mixmatrix.matrix.cell.model import build_model
 from mixmatrix.matrix.cell.preflight import preflight
-from mixmatrix.matrix.events import Emit, Outcome, PreflightResult
+from mixmatrix.matrix.events import Emit, Outcome, PreflightResult, Timing
 from mixmatrix.matrix.plan.cells import Cell
 from mixmatrix.tasks.base import Task
 from mixmatrix.tasks.common.batches import Draw, Transformed
 from mixmatrix.tasks.common.optimizer import build_optimizer
 from mixmatrix.tasks.data import TaskData
 
-STEP_SECONDS = "estimate/step"
-SCORING_SECONDS = "estimate/scoring"  # of all validations and the test together
 LONGEST_PASS = 2  # seconds; on a CPU, a slower pass is judged by two of its samples
-ENOUGH_TIMING = 0.3  # seconds
+ENOUGH_TIMING = 0.05  # seconds
 
 
 def preflight_and_estimate(cell: Cell, debug: bool, cores: int, memory: int | None, emit: Emit) -> PreflightResult:
-    """Run the preflight, and add the estimated times to its metrics."""
+    """Run the preflight, and add the timing to its result."""
     result = preflight(cell, debug, cores, memory, emit)
     if not result.passed:
         return result
     try:
-        times = _estimate(cell.with_changes(result.changes), debug, cores)
+        timing = _estimate(cell.with_changes(result.changes), debug, cores)
     except Exception as error:
         if is_out_of_memory(error):
             reason = f"a pass ran out of memory ({one_line(error)[:200]}); lower train.micro_batch"
             return PreflightResult(failure=Outcome("failed", reason))
         return result  # a task that runs only inside a trainer has no estimate
-    return replace(result, metrics=result.metrics | times)
+    return replace(result, timing=timing)
 
 
-def _estimate(cell: Cell, debug: bool, cores: int) -> dict[str, float]:
+def _estimate(cell: Cell, debug: bool, cores: int) -> Timing:
     """Time the model without compiling it."""
     train = cell.train
     device = torch.device(device_of(train))
@@ -59,10 +57,7 @@ def _estimate(cell: Cell, debug: bool, cores: int) -> dict[str, float]:
 
     devices = train.devices * train.nodes
     scored_samples = train.validations * len(info.splits.get("val", ())) + len(info.splits.get("test", ()))
-    return {
-        STEP_SECONDS: train.batch_size * training / devices + update,
-        SCORING_SECONDS: scored_samples * scoring / devices,
-    }
+    return Timing(step=train.batch_size * training / devices + update, scoring=scored_samples * scoring / devices)
 
 
 def _seconds_per_sample(task: Task, data: TaskData, split: str, run: Callable[[Any], object]) -> float:

@@ -212,6 +212,10 @@ class Cell:
         return TrainSettings.model_construct(**self.settings["train"])
 
     @property
+    def steps(self) -> int:
+        return self.train.total_steps(self.task.samples["train"])
+
+    @property
     def snapshots(self) -> list[Snapshot]:
         return [self.task.snapshot, *self.mixer.snapshots]
 

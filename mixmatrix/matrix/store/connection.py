@@ -4,14 +4,14 @@ import functools
 import gc
 import hashlib
 import itertools
-import json
 import logging
 import os
 import re
 import shlex
+import sqlite3
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,7 +21,7 @@ from filelock import FileLock
 
 from mixmatrix.console import say
 from mixmatrix.errors import UsageError, one_line, unknown_name, without_credentials
-from mixmatrix.matrix.store import sqlite
+from mixmatrix.matrix.store import sqlite, sqlite_reader
 from mixmatrix.retries import LONGEST_WAIT, with_retries
 
 T = TypeVar("T")
@@ -105,6 +105,10 @@ class Store:
             client.search_experiments(max_results=1)  # a store that never answers fails now, without any waiting
         return _RetryingClient(client, self)
 
+    def open(self) -> None:
+        """Create, migrate or relocate the store now. Otherwise that waits for the first use of `client`."""
+        _ = self.client
+
     def _open_database(self, database: Path) -> Path:
         """Create or migrate the database, and return the file that MLflow should open."""
         if not database.exists():
@@ -133,10 +137,26 @@ class Store:
         except UsageError:
             raise
         except Exception as error:
-            cause = without_credentials(one_line(error))
-            raise UsageError(
-                f"the store {self} cannot be opened ({cause}); check it, or name another --store"
-            ) from None
+            raise self._cannot_be_opened(error) from None
+
+    def _read(self, read: Callable[..., T], *arguments: Any) -> T:
+        """Call a function of `sqlite_reader` on a folder store's database, as it stands at one moment."""
+        database = Path(self.uri.removeprefix(sqlite.SCHEME))  # the copy, once a read-only store has been opened
+
+        def attempt() -> T:
+            # A reader that may write can roll back what a killed command has left half done.
+            with sqlite.connect(database, "ro" if self.is_read_only else "rw") as connection:
+                connection.execute("BEGIN")
+                return read(connection, *arguments)
+
+        try:
+            return self.with_retries(attempt)
+        except sqlite3.Error as error:
+            raise self._cannot_be_opened(error) from None
+
+    def _cannot_be_opened(self, error: Exception) -> UsageError:
+        cause = without_credentials(one_line(error))
+        return UsageError(f"the store {self} cannot be opened ({cause}); check it, or name another --store")
 
     def with_retries(self, action: Callable[[], T]) -> T:
         return with_retries(action, f"the store {self}", say, self.longest_wait)
@@ -158,9 +178,13 @@ class Store:
         return sorted(tagged, key=lambda experiment: float(experiment.tags[tag]), reverse=True)
 
     def all_experiments(self) -> list[Any]:
-        if self.database and not self.database.exists():
-            return []
-        return list(_all_pages(self.client.search_experiments))
+        if self.database is None:
+            return list(_all_pages(self.client.search_experiments))
+        return self._read(sqlite_reader.read_experiments) if self.database.exists() else []
+
+    def experiment_with_id(self, experiment_id: str) -> Any:
+        found = next((each for each in self.all_experiments() if each.experiment_id == experiment_id), None)
+        return found or self.client.get_experiment(experiment_id)  # it may have been deleted
 
     def matrix_ids(self) -> list[str]:
         return [experiment.experiment_id for experiment in self.experiments()]
@@ -197,6 +221,11 @@ class Store:
         It holds only what can be made again, so it is restored if it was deleted. In a read-only store it is made anew
         in the temporary copy of the database, with its files beside that copy.
         """
+        if not self.is_read_only:
+            for experiment in self.all_experiments():
+                if experiment.tags.get(tag) == value:
+                    return experiment
+
         from mlflow.entities import ViewType
 
         client = self.client
@@ -242,30 +271,28 @@ class Store:
 
     # Runs
 
-    def runs(self, experiment_ids: Sequence[str], condition: str = "") -> list[Any]:
-        """Return all runs of these experiments that meet an MLflow search condition, oldest first."""
+    def runs(
+        self, experiment_ids: Sequence[str], tags: Mapping[str, str] | None = None, status: str | None = None
+    ) -> list[Any]:
+        """Return the runs of these experiments, oldest first, or only those with these tags or MLflow's `status`."""
         if not experiment_ids:
             return []
-        order = ["attributes.start_time ASC"]
-        search = functools.partial(self.client.search_runs, list(experiment_ids), condition, order_by=order)
         with without_garbage_collection():
-            return list(_all_pages(search))
+            if self.database:
+                return self._read(sqlite_reader.read_runs, experiment_ids, tags or {}, status)
+            conditions = [f"tags.`{key}` = '{value}'" for key, value in (tags or {}).items()]
+            if status:
+                conditions.append(f"attributes.status = '{status}'")
+            order = ["attributes.start_time ASC"]
+            search = functools.partial(self.client.search_runs, list(experiment_ids), " and ".join(conditions))
+            return list(_all_pages(functools.partial(search, order_by=order)))
 
     def histories(self, run_ids: Sequence[str], metric: str) -> dict[str, dict[int, float]]:
         """Return each run's values of a metric, by step."""
-        if self.database is None:
-            history = self.client.get_metric_history
-            return {run: {point.step: point.value for point in history(run, metric)} for run in run_ids}
-        # A local database is read in one query. The client would make one for each run.
-        query = (
-            "SELECT run_uuid, step, value FROM metrics WHERE key = ? AND NOT is_nan "
-            "AND run_uuid IN (SELECT value FROM json_each(?)) ORDER BY timestamp"
-        )
-        histories: dict[str, dict[int, float]] = {run: {} for run in run_ids}
-        with sqlite.connect(self.database, "ro") as database:
-            for run, step, value in database.execute(query, (metric, json.dumps(run_ids))):
-                histories[run][step] = value
-        return histories
+        if self.database:
+            return self._read(sqlite_reader.read_histories, run_ids, metric)
+        history = self.client.get_metric_history
+        return {run: {point.step: point.value for point in history(run, metric)} for run in run_ids}
 
     # Artifacts
 

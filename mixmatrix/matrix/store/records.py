@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from mixmatrix.errors import UsageError, unknown_name
 from mixmatrix.matrix.events import CUT_OFF, INTERRUPTED, STOPPED
@@ -19,6 +19,7 @@ CURRENT = f"{TAG}current"  # "true" on the one run that stands for a task, label
 AUTO_SEEDS = f"{TAG}auto_seeds"  # "true" on a run that `--seeds auto` has looked at
 COMMAND = f"{TAG}command"  # trains the run's cell again
 RESUMABLE = f"{TAG}resumable"  # "true" on an interrupted or failed run that the same command goes on with
+PLACE = f"{TAG}place"  # a `Place`, as JSON
 EVAL = "eval"  # an evaluation has the tag `mixmatrix.eval.KEY` and the metrics `eval/KEY/*`
 MLFLOW_STATUS = {
     "finished": "FINISHED",
@@ -48,6 +49,13 @@ _NOT_REPORTED = {
     "metrics",
     "tags",
 }
+
+
+class Place(NamedTuple):
+    """Where a run stands among its matrix's. Reports follow this order, whichever cell happened to start first."""
+
+    scheduled_at: int  # in milliseconds, and the same for all cells that a command schedules together
+    position: int  # among those cells
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,8 +190,13 @@ def current_records(store: Store, experiment: Any) -> list[Record]:
 
 
 def as_records(runs: Sequence[Any]) -> list[Record]:
-    """Read the runs, and skip those that mixmatrix did not write or had only begun to write."""
-    return [Record.of(run) for run in runs if f"{TAG}format" in run.data.tags and "task" in run.data.params]
+    """Read the runs in the order of their places. Skip those that mixmatrix did not write, or had only begun to."""
+    written = [run for run in runs if f"{TAG}format" in run.data.tags and "task" in run.data.params]
+    return [Record.of(run) for run in sorted(written, key=_place_of)]
+
+
+def _place_of(run: Any) -> Place:
+    return Place(*json.loads(run.data.tags[PLACE])) if PLACE in run.data.tags else Place(run.info.start_time, 0)
 
 
 def find_record(store: Store, run: str, matrix: str | None) -> Record:

@@ -78,7 +78,7 @@ def runs_in_any_matrix(store: Store, cells: Sequence[Cell]) -> list[Record]:
     records = []
     for identity in dict.fromkeys(cell.task.identity for cell in cells):
         # The tag `setup` holds a run's task identity.
-        records += as_records(store.runs(experiment_ids, f"tags.`{TAG}setup` = '{identity}'"))
+        records += as_records(store.runs(experiment_ids, {f"{TAG}setup": identity}))
     return records
 
 

@@ -31,9 +31,11 @@ from mixmatrix.matrix.store.records import (
     FORMAT,
     GOES_ON,
     MLFLOW_STATUS,
+    PLACE,
     RESUMABLE,
     TAG,
     TRIAL,
+    Place,
     Record,
     metric_name,
     metric_prefix,
@@ -52,7 +54,7 @@ DEAD_AFTER_SECONDS = 900  # without a heartbeat
 _NOTE = "mlflow.note.content"
 # The tags that a copy has by its own matrix.
 _NOT_COPIED = ("status", "current", "family", "departures", "auto_seeds", "request", "command")
-_DROPPED = ("resumable", "kept_from")  # tags that a copy does not have
+_DROPPED = ("resumable", "kept_from", "place")  # tags that a copy does not have
 _LIBRARIES = ("torch", "torchvision", "pytorch-lightning", "torchmetrics", "mlflow", "timm", "transformers", "numpy")
 _MAX_TEXT, _MAX_TAG = 1000, 5000  # characters
 _MAX_NOTE_LINES = 7
@@ -75,13 +77,16 @@ class RunWriter:
         self.continued = cut_off[-1] if cut_off else None
         self.id = ""  # until the run is opened
 
-    def open(self, preflight: PreflightResult, search: Mapping[str, Any] | None, source: Record | None) -> None:
+    def open(
+        self, preflight: PreflightResult, search: Mapping[str, Any] | None, source: Record | None, place: Place
+    ) -> None:
         """Create or continue the run, and write what is known before training.
 
         Args:
             preflight: what the preflight found.
             search: what tuning found, if the cell was tuned.
             source: a finished run of which this one is to be a copy.
+            place: where a new run stands among its matrix's.
         """
         from mlflow.entities import Param
 
@@ -93,6 +98,7 @@ class RunWriter:
         self.last_heartbeat = time.monotonic()
 
         if self.continued is None:
+            tags[PLACE] = json.dumps(place)
             self.id = self.client.create_run(self.experiment_id, tags=tags, run_name=self.cell.name).info.run_id
         else:
             self.id = self.continued.info.run_id
@@ -380,7 +386,7 @@ def is_alive(store: Store, run: Any, own_folder: CellFolder | None = None) -> bo
 
 def close_dead_runs(store: Store) -> None:
     """Mark the runs that nothing is working on as interrupted. A read-only store is left as it is."""
-    for found in store.runs(store.matrix_ids(), "attributes.status = 'RUNNING'"):
+    for found in store.runs(store.matrix_ids(), status="RUNNING"):
         with contextlib.suppress(OSError, UsageError), store.without_retries():
             if f"{TAG}identity" not in found.data.tags or is_alive(store, found):
                 continue

@@ -82,7 +82,8 @@ def test_a_store_of_an_earlier_mlflow_is_migrated_after_a_backup(tmp_path):
     stored(tmp_path / "new", runs("mine", [1, 2]))
     old = shutil.copytree(tmp_path / "new", tmp_path / "old")
     command.downgrade(_get_alembic_config(f"sqlite:///{old}/mlflow.db"), "-1")
-    assert len(Store(old).runs(Store(old).matrix_ids())) == 2
+    assert len(Store(old).runs(Store(old).matrix_ids())) == 2  # reading needs no migration
+    assert len(Store(old).client.search_runs(Store(old).matrix_ids())) == 2
     assert len(list(old.glob("mlflow.db.schema-*"))) == 1
 
 
@@ -102,7 +103,7 @@ def test_a_run_that_is_deleted_while_it_trains_holds_up_only_its_own_cell(copied
     def delete_the_first_run(self):
         trained.append(self)
         if len(trained) == 1:
-            store.client.delete_run(store.runs(store.matrix_ids(), "attributes.status = 'RUNNING'")[0].info.run_id)
+            store.client.delete_run(store.runs(store.matrix_ids(), status="RUNNING")[0].info.run_id)
 
     monkeypatch.setattr(Recall, "on_train_start", delete_the_first_run)
     cells = run(copied, seeds=3)
