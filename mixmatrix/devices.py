@@ -102,7 +102,7 @@ def switch_off_tf32() -> None:
     By default CUDA rounds to ten bits in convolutions and in Triton's products, and not in PyTorch's matrix products.
     """
     # The first two are what the others fall back on.
-    torch.backends.fp32_precision = torch.backends.cudnn.fp32_precision = "none"
+    torch.backends.fp32_precision = torch.backends.cudnn.fp32_precision = "none"  # type: ignore[attr-defined]
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
     os.environ["TRITON_F32_DEFAULT"] = "ieee"
@@ -158,7 +158,7 @@ def describe_hardware(train: DeviceSettings, threads: int) -> str:
     """Name what a time is measured on: the device, the state of TF32 on a GPU, and any autocast and compilation."""
     device = device_of(train)
     if device == "cuda":
-        has_tf32 = "tf32" in (torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision)
+        has_tf32 = torch.backends.cuda.matmul.allow_tf32 or torch.backends.cudnn.allow_tf32
         parts = [torch.cuda.get_device_name(), "TF32 on" if has_tf32 else "TF32 off"]
     else:
         parts = [device, platform.machine(), torch.backends.cpu.get_cpu_capability(), f"threads: {threads}"]

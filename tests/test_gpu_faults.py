@@ -96,6 +96,7 @@ def test_only_workers_initialise_cuda_and_nothing_runs_on_the_cpu_in_its_place(t
     assert set((tmp_path / "initialised.txt").read_text().splitlines()) == {"worker"}
 
 
+@pytest.mark.long
 def test_data_that_a_worker_describes_is_the_same(tmp_path, monkeypatch):
     settings = settings_of("recall")
     here = columns.make_task_config("recall", "smoke", settings, tmp_path, "here")
@@ -137,6 +138,7 @@ class Mine(torch.nn.Linear):
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "switch", ["torch.set_float32_matmul_precision('high')", "torch.backends.cudnn.allow_tf32 = True"]
 )

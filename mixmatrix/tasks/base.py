@@ -208,6 +208,11 @@ class Task(LightningModule):
             return batch
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether the host queues work for the device and goes on, so that reading a value would hold it up."""
+        return self.device.type == "cuda"
+
     @functools.cached_property
     def teachers(self) -> Teachers:
         """The pretrained attention layers that are distilled into the mixers during `train.fit_steps`."""
@@ -265,7 +270,7 @@ class Task(LightningModule):
         """Check that the gradients are finite, and then clip them. Clipping would spread one NaN to all of them."""
         weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
         norm = nn.utils.get_total_norm([weight.grad for weight in weights])
-        if self.trainer.precision != "16-mixed" and not norm.isfinite():  # float16's scaling overflows on purpose
+        if not self.runs_ahead and not norm.isfinite():  # a GPU's gradients are checked a step later
             not_finite = [
                 name
                 for name, weight in self.named_parameters()

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -204,9 +205,8 @@ def _describe_in_a_worker(task: str, settings: TaskSettings, scratch: Path) -> D
     """Describe the data in a process that ends, so that the command holds no GPU while its cells run."""
     file = scratch / "described.data"
     events: list[Event] = []
-    work = Work(
-        functools.partial(_describe_to_file, task, settings, file), Path("/dev/stderr")
-    )  # its progress is shown
+    log = Path("/dev/stderr") if sys.stderr.isatty() else scratch / "described.txt"  # a terminal shows the progress
+    work = Work(functools.partial(_describe_to_file, task, settings, file), log)
     run_in_processes([work], lambda _, event: events.append(event), jobs=1)
     outcome = events[-1]
     assert isinstance(outcome, Outcome)
@@ -216,8 +216,11 @@ def _describe_in_a_worker(task: str, settings: TaskSettings, scratch: Path) -> D
 
 
 def _describe_to_file(task: str, settings: TaskSettings, file: Path, emit: Emit) -> Outcome:
-    open_device(settings.train)
-    file.write_bytes(cloudpickle.dumps(describe_data(task, settings)))
+    try:
+        open_device(settings.train)
+        file.write_bytes(cloudpickle.dumps(describe_data(task, settings)))
+    except UsageError as error:  # it needs no traceback
+        return Outcome("failed", str(error))
     return Outcome("finished")
 
 

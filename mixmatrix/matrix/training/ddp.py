@@ -74,6 +74,14 @@ class Ranks:
         dist.all_reduce(totals, group=self.cpu_group)
         return (totals / self.count).tolist()
 
+    def first_of(self, text: str) -> str:
+        """Return the first text that is not empty, of those that the processes give."""
+        if self.count == 1:
+            return text
+        texts = [""] * self.count
+        dist.all_gather_object(texts, text, group=self.cpu_group)
+        return next(filter(None, texts), "")
+
     def gather_metrics(self, task: nn.Module) -> None:
         """Give every metric the states of all processes, so that a preview that lists the predictions has them all."""
         if self.count == 1:

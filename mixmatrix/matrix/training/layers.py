@@ -27,8 +27,8 @@ class LayerStatistics(Callback):
     def __init__(self, monitor: Monitor) -> None:
         self.monitor = monitor
         self.values: dict[str, list[Tensor]] = defaultdict(list)  # of this step's passes, by the metric's name
-        self.squares: dict[int, float] = defaultdict(float)  # the sum over each layer's outputs in this step
-        self.sizes: dict[int, int] = defaultdict(int)  # the number of those outputs
+        self.squares: dict[int, Tensor | float] = defaultdict(float)  # the sum over each layer's outputs in this step
+        self.sizes: dict[int, Tensor | int] = defaultdict(int)  # the number of those outputs
         self.during_the_pass = contextlib.ExitStack()
         self.counts_before: dict[str, int] = {}  # of the collector's statistics, as the present slot was entered
 
@@ -51,8 +51,8 @@ class LayerStatistics(Callback):
             self.values[f"layers/{name}/{layer}"] += values[self.counts_before.get(name, 0) :]
 
         _, layout = tokens_and_layout(args, kwargs)
-        self.squares[layer] += float(drop_padding(y.float(), layout.keep).square().sum())
-        self.sizes[layer] += int(real_tokens(y, layout.keep).sum()) * y.shape[-1]
+        self.squares[layer] += drop_padding(y.float(), layout.keep).square().sum()
+        self.sizes[layer] += real_tokens(y, layout.keep).sum() * y.shape[-1]
 
     def on_before_optimizer_step(self, trainer: Trainer, task: LightningModule, optimizer: Any) -> None:
         """Emit the step's values. The gradients are those of the whole batch, before they are clipped."""
@@ -62,7 +62,8 @@ class LayerStatistics(Callback):
         for layer, slot in enumerate(slots_of(task).values()):
             gradients = [weight.grad for weight in slot.parameters() if weight.grad is not None]
             metrics[f"layers/gradient_norm/{layer}"] = float(nn.utils.get_total_norm(gradients))
-            metrics[f"layers/activation_rms/{layer}"] = math.sqrt(self.squares[layer] / max(self.sizes[layer], 1))
+            mean_square = float(self.squares[layer]) / max(int(self.sizes[layer]), 1)
+            metrics[f"layers/activation_rms/{layer}"] = math.sqrt(mean_square)
         for collected in (self.values, self.squares, self.sizes):
             collected.clear()
         self.monitor.emit(Measured(self.monitor.step, self.monitor.steps, metrics))

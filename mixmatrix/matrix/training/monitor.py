@@ -1,35 +1,30 @@
-"""Watch a run: seed each step, report its losses and scores, and name the layer in which it diverges."""
+"""Watch a run: seed each step, report its losses and scores, and stop it if it diverges."""
 
-import contextlib
-import functools
 import math
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch import Tensor
 
 from mixmatrix.devices import autocast_type, clock
 from mixmatrix.matrix.events import Emit, Measured
 from mixmatrix.matrix.training.ddp import Ranks
+from mixmatrix.matrix.training.divergence import Diverged, LateCheck, Replay, describe_first_bad_output
 from mixmatrix.registry.seeding import reseed
 from mixmatrix.tasks.base import Task
 from mixmatrix.tasks.common.distillation import evaluating
+from mixmatrix.tasks.common.transfers import sent
 from mixmatrix.tasks.data import TaskData
 
 MIN_CURVE_POINTS = 40
 MAX_STEPS_BETWEEN_POINTS = 100
 LAYER_POINTS = 20  # about, in each curve of a layer
 MIN_STEPS_BETWEEN_LAYER_POINTS = 5
-
-
-class Diverged(Exception):
-    """The loss, a gradient or the score is no longer finite."""
 
 
 class Monitor(Callback):
@@ -46,6 +41,7 @@ class Monitor(Callback):
         self.seconds: dict[int, float] = defaultdict(float)  # that each logged step took
         self.started = time.perf_counter()
         self.step = 0
+        self.late_check = LateCheck(ranks)
         self.validated_at = -1  # the step of the last validation
         self.scores: dict[str, dict[str, float]] = {}  # the latest, by split
 
@@ -81,31 +77,44 @@ class Monitor(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, task: LightningModule, batch: Any, batch_idx: int) -> None:
         # A pass is seeded by its number among the passes of all devices, so the number of devices changes no draw.
-        self.batch = batch
-        self.pass_number = batch_idx * self.ranks.count + self.ranks.rank
-        reseed(self.seed, "pass", self.pass_number, device=task.device)
+        assert isinstance(task, Task)
+        seed_key = (self.seed, "pass", batch_idx * self.ranks.count + self.ranks.rank)
+        reseed(*seed_key, device=task.device)
         self.step = batch_idx // self.passes + 1
+        self.replay = Replay(trainer, task, batch, task.current_pass, seed_key, self._when)
         if self._is_logged_step:
             self.lr = trainer.optimizers[0].param_groups[0]["lr"]
             self.seconds[self.step] -= clock(task.device)
 
     def on_before_backward(self, trainer: Trainer, task: LightningModule, loss: Tensor) -> None:
         # Every loss is checked. After one more update all weights would be NaN, and the cause would be lost.
-        if not loss.isfinite():
-            where = _describe_first_bad_output(task, lambda: self._repeat_step(trainer, task))
-            raise Diverged(f"the training loss was {float(loss.detach())} {self._when}; {where}")
+        if self.replay.task.runs_ahead:
+            self.late_check.losses.append(loss.detach().float().reshape(()))
+        elif not loss.isfinite():
+            raise Diverged(self.replay.explain_bad_loss(loss.detach()))
+
+    def on_before_optimizer_step(self, trainer: Trainer, task: LightningModule, optimizer: Any) -> None:
+        if self.replay.task.runs_ahead:
+            self.late_check.before_an_update(self.replay)
+
+    def on_save_checkpoint(self, *_: Any) -> None:
+        self.late_check.settle()
+
+    def on_validation_start(self, *_: Any) -> None:
+        self.late_check.settle()
 
     def on_train_batch_end(
         self, trainer: Trainer, task: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         for name, value in outputs.items():
             if name != "loss":
-                self.recent[name].append(value.float().to(task.device))
+                self.recent[name].append(sent(value.float(), task.device))
         if not self._is_logged_step:
             return
         self.seconds[self.step] += clock(task.device)
         is_last_pass_of_step = (batch_idx + 1) % self.passes == 0
         if is_last_pass_of_step:
+            self.late_check.settle()
             means = self.ranks.mean([float(torch.stack(values).mean()) for values in self.recent.values()])
             self._report(trainer, dict(zip(self.recent, means, strict=True)) | {"train/lr": self.lr})
             self.recent.clear()
@@ -119,14 +128,7 @@ class Monitor(Callback):
 
     def explain_bad_gradient(self, trainer: Trainer, task: LightningModule, weights: list[str]) -> str:
         """Name the layer at fault, given the weights whose gradient is not finite."""
-        # Of the layers that own those weights, the backward pass reaches first the one that started last.
-        owners = {name.rpartition(".")[0] for name in weights}
-        started, _ = _trace_layers(task, lambda: self._repeat_step(trainer, task))
-        layer = next((path for path in reversed(started) if path in owners), min(owners))
-        return (
-            f"a gradient was not finite {self._when}; "
-            f"going backwards, the first layer whose gradient is not finite is {_layer_name(task, layer)}"
-        )
+        return self.replay.explain_bad_gradient(weights)
 
     @property
     def _is_logged_step(self) -> bool:
@@ -135,13 +137,6 @@ class Monitor(Callback):
     @property
     def _when(self) -> str:
         return f"by step {self.step} of {self.steps}"
-
-    def _repeat_step(self, trainer: Trainer, task: LightningModule) -> None:
-        """Run all passes of the step again. A loss that joins the passes is not finite if any of them is not."""
-        assert isinstance(task, Task)
-        reseed(self.seed, "pass", self.pass_number, device=task.device)
-        with trainer.precision_plugin.forward_context():
-            list(task.run_all_passes(self.batch))
 
     def _report_scores(self, trainer: Trainer, task: LightningModule, split: str) -> None:
         assert isinstance(task, Task)
@@ -158,7 +153,7 @@ class Monitor(Callback):
 
         for name in (metric, "loss"):  # another metric may be undefined, as a precision is with no predictions
             if not math.isfinite(scores.get(name, 0)):
-                where = _describe_first_bad_output(task, evaluate_again)
+                where = describe_first_bad_output(task, evaluate_again)
                 raise Diverged(f"{split}/{name} was {scores[name]} {self._when}; {where}")
 
     def _report(self, trainer: Trainer, metrics: dict[str, float]) -> None:
@@ -188,6 +183,7 @@ class DistillationStages(Callback):
             self._end_distillation()
 
     def _end_distillation(self) -> None:
+        self.monitor.late_check.settle()
         if self.task.teachers.slots:
             self._report("fitted", self.fit_steps)
 
@@ -205,41 +201,3 @@ def score(task: Task, batches: Iterable[Any]) -> dict[str, float]:
         for batch in batches:
             task.evaluate(task.transfer_batch_to_device(batch, task.device, 0))
     return task.scores()
-
-
-class _BadOutput(Exception):
-    """Ends a traced run at the first layer whose output is not finite. Its argument is that layer's path."""
-
-
-def _describe_first_bad_output(model: nn.Module, run: Callable[[], object]) -> str:
-    _, layer = _trace_layers(model, run)
-    if layer is None:
-        return "every layer's output is finite"
-    return f"the first layer whose output is not finite is {_layer_name(model, layer)}"
-
-
-def _trace_layers(model: nn.Module, run: Callable[[], object]) -> tuple[list[str], str | None]:
-    """Call `run`. Return the layers in the order in which they started, and the first whose output is not finite."""
-    started: list[str] = []
-
-    def note_start(path: str, module: nn.Module, args: Any) -> None:
-        started.append(path)
-
-    def check_output(path: str, module: nn.Module, args: Any, output: Any) -> None:
-        for leaf in tree_leaves(output):
-            if isinstance(leaf, Tensor) and leaf.is_floating_point() and not leaf.isfinite().all():
-                raise _BadOutput(path)
-
-    with contextlib.ExitStack() as hooks, torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        for path, module in model.named_modules():
-            hooks.enter_context(module.register_forward_pre_hook(functools.partial(note_start, path)))
-            hooks.enter_context(module.register_forward_hook(functools.partial(check_output, path)))
-        try:
-            run()
-        except _BadOutput as bad:
-            return started, bad.args[0]
-    return started, None
-
-
-def _layer_name(model: nn.Module, path: str) -> str:
-    return f"{path or 'the task'} ({type(model.get_submodule(path)).__name__})"

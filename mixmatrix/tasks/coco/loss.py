@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mixmatrix.tasks.coco.batch import NO_BOX, corners
 from mixmatrix.tasks.common.passes import pass_weight
+from mixmatrix.tasks.common.transfers import sent
 
 L1_WEIGHT, GIOU_WEIGHT, NO_OBJECT_WEIGHT = 5, 2, 0.1
 
@@ -45,14 +46,15 @@ def _match(logits: Tensor, boxes: Tensor, labels: Tensor, targets: Tensor) -> Te
     """Return the layer, image, query and target of each match in the cheapest assignment, as [4, matches]."""
     true_class = labels.clamp(min=0)[None, :, None].expand(*logits.shape[:3], -1)
     cost = _box_cost(boxes[:, :, :, None], targets[:, None]) - logits.softmax(-1).gather(3, true_class)
-    costs = cost.nan_to_num(0, 0, 0).cpu().numpy()  # so that a diverged model reaches the loss, and is reported
-    counts = (labels != NO_BOX).sum(1).tolist()
+    cost = cost.nan_to_num(0, 0, 0)  # so that a diverged model reaches the loss, and is reported
+    costs = cost.masked_fill((labels == NO_BOX)[:, None], torch.inf).cpu().numpy()  # the one copy to the host
+    counts = np.isfinite(costs[0, :, 0]).sum(1)
     matches = [
         (layer, image, query, target)
         for layer, image in np.ndindex(costs.shape[:2])
         for query, target in zip(*linear_sum_assignment(costs[layer, image, :, : counts[image]]), strict=True)
     ]
-    return torch.from_numpy(np.array(matches, np.int64).reshape(-1, 4).T).to(logits.device)
+    return sent(torch.from_numpy(np.array(matches, np.int64).reshape(-1, 4).T), logits.device)
 
 
 def _box_cost(boxes: Tensor, targets: Tensor) -> Tensor:

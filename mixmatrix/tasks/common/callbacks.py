@@ -1,13 +1,11 @@
 """Callbacks that choose the weights to score: a moving average of the trained ones, or those that validated best."""
 
 import copy
-import functools
 from typing import Any
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import WeightAveraging
-from torch import Tensor
 
 from mixmatrix.tasks.base import Task
 
@@ -19,18 +17,45 @@ def moving_average(decay: float, device: torch.device, ramp: float | None = None
 
     With `ramp`, the decay is at most (1 + n) / (10 + n) for n = ramp * step, so that the first steps are forgotten.
     """
-    return WeightAveraging(device, multi_avg_fn=functools.partial(_average, decay, ramp))
+    return _MovingAverage(decay, device, ramp)
 
 
-def _average(decay: float, ramp: float | None, means: list[Tensor], values: list[Tensor], updates: Tensor) -> None:
-    if ramp is not None:
-        n = ramp * (int(updates) + 1)
-        decay = min(decay, (1 + n) / (10 + n))
-    for mean, value in zip(means, values, strict=True):
-        if mean.is_floating_point() or mean.is_complex():
-            mean.lerp_(value, 1 - decay)
-        else:
-            mean.copy_(value)
+class _MovingAverage(WeightAveraging):
+    """Makes each update itself. Torch's `AveragedModel` would read its count of updates from the GPU at every step."""
+
+    def __init__(self, decay: float, device: torch.device, ramp: float | None) -> None:
+        super().__init__(device)
+        self.decay, self.ramp = decay, ramp
+
+    @property
+    def state_key(self) -> str:
+        return WeightAveraging.__qualname__  # the name under which a `resume.pt` holds its state
+
+    @torch.no_grad()
+    def on_train_batch_end(
+        self, trainer: Trainer, task: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        step = trainer.global_step
+        if step <= self._latest_update_step:  # the step has further passes to come
+            return
+        self._latest_update_step = step
+        decay = self.decay
+        if self.ramp is not None:
+            n = self.ramp * step
+            decay = min(decay, (1 + n) / (10 + n))
+
+        assert self._average_model is not None
+        average = self._average_model.module
+        means, values = [], []
+        pairs = zip([*average.parameters(), *average.buffers()], [*task.parameters(), *task.buffers()], strict=True)
+        for mean, value in pairs:
+            if step > 1 and (mean.is_floating_point() or mean.is_complex()):
+                means.append(mean)
+                values.append(value)
+            else:
+                mean.copy_(value)
+        if means:
+            torch._foreach_lerp_(means, values, 1 - decay)
 
 
 class KeepBest(Callback):

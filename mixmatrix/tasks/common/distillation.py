@@ -89,7 +89,7 @@ def _relative_error(prediction: Tensor, target: Tensor, keep: Tensor | None) -> 
 
     # The batch may be cut into passes, so gather the statistics of each pass.
     statistics = [
-        target.new_tensor(len(target)),
+        target.new_full((), len(target)),
         (prediction - target).square().mean(),
         target.square().mean(),
         target.var(0, correction=0).mean(),

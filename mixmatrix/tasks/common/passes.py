@@ -20,6 +20,7 @@ from torch import Tensor
 from mixmatrix.errors import UsageError
 from mixmatrix.registry.seeding import reseed
 from mixmatrix.tasks.common.rng_state import RandomState
+from mixmatrix.tasks.common.transfers import sent
 
 Value = TypeVar("Value")
 
@@ -76,7 +77,7 @@ def batch_mean(total: Tensor, count: Tensor | int) -> Tensor:
 
     Use this in place of `pass_weight` where only the forward pass can tell the count.
     """
-    divisor = torch.as_tensor(count, dtype=total.dtype, device=total.device)
+    divisor = count.to(total.dtype) if isinstance(count, Tensor) else total.new_full((), count)
     if _running:
         total, divisor = joined(torch.stack([total, divisor])[None]).sum(0)
     return total / divisor.clamp(min=1)
@@ -105,7 +106,8 @@ def drawn_for_batch(draw: Callable[[int], Tensor], samples: int) -> Tensor:
         return draw(samples)
     step, position = _running[-1].current
     with batch_randomness():
-        return draw(step.batch_size)[list(step.rows[position][:samples])]
+        drawn = draw(step.batch_size)
+    return drawn[sent(torch.tensor(step.rows[position][:samples]), drawn.device)]
 
 
 @contextmanager

@@ -25,16 +25,18 @@ class Stem(nn.Module):
             return self.read(images[:, None], None)
 
         # Join the real frames into one strip, with a blank frame before each line.
-        taken = F.pad(keep, (1, 0), value=True)
-        frames = F.pad(images, (FRAME, 0)).unflatten(2, (-1, FRAME)).transpose(0, 1)[:, taken]  # [H, T, FRAME]
-        real = F.pad(keep, (1, 0), value=False)[taken]
+        B, N = keep.shape
+        taken = F.pad(keep, (1, 0), value=True).flatten().nonzero()[:, 0]
+        frames = F.pad(images, (FRAME, 0)).transpose(0, 1).reshape(-1, B * (N + 1), FRAME)[:, taken]  # [H, T, FRAME]
+        real = taken % (N + 1) > 0
         spare = -len(real) % STRIP_STEP
         strip = F.pad(frames.flatten(1), (0, FRAME * spare))
         real = F.pad(real, (0, spare))
 
         # Read the strip, and put each token back in its line.
-        tokens = self.read(strip[None, None], real)[0, real]
-        return tokens.new_zeros(*keep.shape, tokens.shape[1]).index_put((keep,), tokens)
+        tokens = self.read(strip[None, None], real)[0, : len(taken)]
+        lines = tokens.new_zeros(B * (N + 1), tokens.shape[1]).index_copy(0, taken, tokens)
+        return lines.view(B, N + 1, -1)[:, 1:]
 
     def read(self, x: Tensor, real: Tensor | None) -> Tensor:
         """[B, 1, H, FRAME * T] -> [B, T, D]. The frames that are not `real` [T] are blanks."""

@@ -15,6 +15,7 @@ from mixmatrix.tasks.base import Task
 from mixmatrix.tasks.common.callbacks import KeepBest, moving_average
 from mixmatrix.tasks.common.passes import batch_randomness, of_each_pass
 from mixmatrix.tasks.common.sharpness import SharpnessAware
+from mixmatrix.tasks.common.transfers import sent
 from mixmatrix.tasks.handwriting.data import Batch, HandwritingData
 from mixmatrix.tasks.handwriting.direction import in_reading_order
 from mixmatrix.tasks.handwriting.model import Recogniser, random_spans
@@ -56,7 +57,7 @@ class HandwritingRecognition(Task):
         # The spans are drawn for the whole batch, so that all of its passes hide the same frames.
         longest = max([frames, *of_each_pass(lambda each: each.images.shape[2] // FRAME)])
         with batch_randomness():
-            hidden = random_spans(longest, augment.mask, augment.span)[:frames].to(batch.images.device)
+            hidden = sent(random_spans(longest, augment.mask, augment.span)[:frames], batch.images.device)
         logits = self.model(batch.images, batch.frames, hidden)
         return self.alphabet.ctc_loss(logits, batch.frames, batch.texts).mean()
 

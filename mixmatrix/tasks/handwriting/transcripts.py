@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mixmatrix.tasks.common.transfers import sent
+
 BLANK = 0
 # The marks that HTR-VT counts as words.
 _PUNCTUATION = re.compile("[" + re.escape("[]{}/\\()\"'&+*=<>?.;:,!-—_€#%°") + "]")
@@ -42,7 +44,7 @@ class Alphabet:
     def ctc_loss(self, logits: Tensor, frames: Tensor, texts: Sequence[str]) -> Tensor:
         """Return each line's summed loss [B]. Unknown characters are skipped, and a text that does not fit gives 0."""
         targets = [[self.numbers[character] for character in text if character in self.numbers] for text in texts]
-        joined = torch.tensor(list(itertools.chain(*targets)), dtype=torch.long, device=logits.device)
+        joined = sent(torch.tensor(list(itertools.chain(*targets)), dtype=torch.long), logits.device)
         lengths = torch.tensor([len(target) for target in targets])
         log_probs = logits.log_softmax(2).transpose(0, 1)
         return F.ctc_loss(log_probs, joined, frames, lengths, BLANK, reduction="none", zero_infinity=True)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from mixmatrix.tasks.common.transfers import sent
+
 
 def rotated(xy: Tensor, angle: Tensor) -> Tensor:
     """Rotate points [..., 2] anticlockwise about the origin."""
@@ -17,7 +19,7 @@ def in_own_frame(xy: Tensor, boxes: Tensor) -> Tensor:
 
 def corners(boxes: Tensor) -> Tensor:
     """Return the corners [..., 4, 2] of the footprint, anticlockwise from the front left."""
-    signs = boxes.new_tensor([[1, 1], [-1, 1], [-1, -1], [1, -1]])
+    signs = sent(torch.tensor([[1, 1], [-1, 1], [-1, -1], [1, -1]], dtype=boxes.dtype), boxes.device)
     return rotated(signs * boxes[..., None, 3:5] / 2, boxes[..., None, 6]) + boxes[..., None, :2]
 
 
@@ -39,7 +41,7 @@ def shared_area(a: Tensor, b: Tensor) -> Tensor:
     # Only pairs whose enclosing circles meet can overlap. The negation also keeps pairs with a NaN.
     distance = (a[..., :2] - b[..., :2]).norm(dim=-1)
     near = ~(distance >= (a[..., 3:5].norm(dim=-1) + b[..., 3:5].norm(dim=-1)) / 2)
-    a, b = a[near], b[near]
+    a, b = torch.stack([a, b], dim=-2)[near].unbind(1)
 
     # Find the bends, as fractions of the way along each edge of a.
     start = in_own_frame(corners(a), b[:, None])  # [n, 4, 2]

@@ -10,6 +10,7 @@ from torchvision.ops import sigmoid_focal_loss
 
 from mixmatrix.tasks.common.layers import in_float32
 from mixmatrix.tasks.common.passes import batch_mean
+from mixmatrix.tasks.common.transfers import sent
 from mixmatrix.tasks.nuscenes.batch import NO_BOX, Detections
 from mixmatrix.tasks.nuscenes.bev import BirdsEyeView
 from mixmatrix.tasks.nuscenes.classes import CLASSES, CONE, PEDESTRIAN
@@ -75,18 +76,19 @@ class QueryHead(nn.Module):
 
     def loss(self, queries: Queries, boxes: Tensor, labels: Tensor) -> Tensor:
         decoded = self.grid.decode(queries.codes.detach())
-        sample, query, box = match(decoded, queries.logits.detach(), boxes, labels, self.grid.extent)
+        overlaps = volume_iou(decoded[:, :, None], boxes[:, None])  # [B, Q, T]
+        sample, query, box = match(decoded, queries.logits.detach(), overlaps, boxes, labels, self.grid.extent)
         targets = boxes[sample, box]
         matches = len(sample)
         classes = torch.zeros_like(queries.logits)
-        classes[sample, query, labels[sample, box]] = 1
-        iou = volume_iou(decoded[sample, query], targets)
-        iou_errors = (queries.iou[sample, query] - (2 * iou - 1)).abs()[iou > 0]
+        classes[sample, query, labels[sample, box]] = classes.new_ones(())
+        iou = overlaps[sample, query, box]
+        iou_errors = (queries.iou[sample, query] - (2 * iou - 1)).where(iou > 0, 0).abs()
         return (
             heat_loss(queries.heat, self.grid.heat_maps(boxes, labels))
             + batch_mean(sigmoid_focal_loss(queries.logits, classes, reduction="sum"), matches)
             + batch_mean(0.25 * code_errors(queries.codes[sample, query], self.grid.encode(targets)).sum(), matches)
-            + batch_mean(0.5 * iou_errors.sum(), len(iou_errors))
+            + batch_mean(0.5 * iou_errors.sum(), (iou > 0).sum())
         )
 
     def detect(self, queries: Queries) -> Detections:
@@ -108,22 +110,25 @@ class QueryHead(nn.Module):
 def local_peaks(heat: Tensor) -> Tensor:
     """Set every cell to zero unless it is the highest of its 3 x 3 cells. The small classes keep every cell."""
     highest = F.pad(F.max_pool2d(heat, 3, stride=1), (1, 1, 1, 1))
-    highest[:, SMALL_CLASSES] = heat[:, SMALL_CLASSES]
+    for label in SMALL_CLASSES:
+        highest[:, label] = heat[:, label]
     return heat * (heat == highest)
 
 
-def match(predicted: Tensor, logits: Tensor, boxes: Tensor, labels: Tensor, extent: float) -> tuple[Tensor, ...]:
+def match(
+    predicted: Tensor, logits: Tensor, overlaps: Tensor, boxes: Tensor, labels: Tensor, extent: float
+) -> tuple[Tensor, ...]:
     """Return the sample, query and true box of each pair in the cheapest assignment."""
     p = logits.sigmoid().take_along_dim(labels.clamp(min=0)[:, None], dim=2)  # [B, Q, T]
     focal = -0.25 * (1 - p) ** 2 * (p + 1e-12).log() + 0.75 * p**2 * (1 - p + 1e-12).log()
     distance = (predicted[:, :, None, :2] - boxes[:, None, :, :2]).abs().sum(-1) / (2 * extent)
-    costs = 0.15 * focal + 0.25 * distance - 0.25 * volume_iou(predicted[:, :, None], boxes[:, None])
+    costs = 0.15 * focal + 0.25 * distance - 0.25 * overlaps
     # A model that has diverged must reach its loss, which is what reports it.
-    costs = costs.nan_to_num(0, 0, 0).cpu()
-    counts = (labels != NO_BOX).sum(1).tolist()
+    costs = costs.nan_to_num(0, 0, 0).masked_fill((labels == NO_BOX)[:, None], torch.inf).cpu()
+    counts = costs[:, 0].isfinite().sum(1).tolist()
     pairs = [
         (sample, query, box)
         for sample, count in enumerate(counts)
         for query, box in zip(*linear_sum_assignment(costs[sample, :, :count]), strict=True)
     ]
-    return torch.tensor(pairs, dtype=torch.long, device=boxes.device).view(-1, 3).unbind(1)
+    return sent(torch.tensor(pairs, dtype=torch.long), boxes.device).view(-1, 3).unbind(1)

@@ -33,7 +33,9 @@ class Sets(NamedTuple):
         """
         major, minor = windows.within[:, major_axis], windows.within[:, 1 - major_axis]
         order = ((windows.number * windows.side + major) * windows.side + minor).argsort()
-        _, window, counts = windows.number[order].unique_consecutive(return_inverse=True, return_counts=True)
+        numbers = windows.number[order]
+        window = (numbers.diff(prepend=numbers[:1]) > 0).cumsum(0)  # numbers only the occupied windows
+        counts = torch.zeros_like(window).index_add_(0, window, torch.ones_like(window))  # zeros follow the last
         set_counts = -(-counts // size)
 
         n, S = counts[window], set_counts[window]

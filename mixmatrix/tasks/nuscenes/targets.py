@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mixmatrix.tasks.common.passes import batch_mean
+from mixmatrix.tasks.common.transfers import sent
 from mixmatrix.tasks.nuscenes.batch import NO_BOX
 from mixmatrix.tasks.nuscenes.classes import CLASSES
 
@@ -46,19 +47,18 @@ class Grid:
     def heat_maps(self, boxes: Tensor, labels: Tensor) -> Tensor:
         """Return maps [B, classes, side, side], with a Gaussian that is 1 at the cell of each box's centre."""
         maps = boxes.new_zeros(len(boxes), len(CLASSES), self.side, self.side)
-        sample, box = (labels != NO_BOX).nonzero(as_tuple=True)
-        boxes = boxes[sample, box]
-        plane = sample * len(CLASSES) + labels[sample, box]
-        if not len(boxes):
-            return maps
-        radius = self.radius(boxes)[:, None]
-        steps = torch.arange(-int(radius.max()), int(radius.max()) + 1, device=boxes.device)
+        is_box = (labels != NO_BOX).reshape(-1, 1)
+        plane = (torch.arange(len(boxes), device=boxes.device)[:, None] * len(CLASSES) + labels).flatten()
+        boxes = boxes.flatten(0, 1)
+        radius = self.radius(boxes)[:, None] * is_box
+        reach = int(radius.max())
+        steps = torch.arange(-reach, reach + 1, device=boxes.device)
         offsets = torch.cartesian_prod(steps, steps)  # [K, 2]
         cells = self.encode(boxes)[:, None, :2].long().clamp(max=self.side - 1) + offsets  # [n, K, 2]
-        drawn = (offsets.abs().amax(1) <= radius) & ((cells >= 0) & (cells < self.side)).all(2)
-        heat = gaussian(offsets.square().sum(1), radius)
-        flat = (plane[:, None] * self.side + cells[..., 0]) * self.side + cells[..., 1]
-        return maps.flatten().scatter_reduce(0, flat[drawn], heat[drawn], "amax").view_as(maps)
+        drawn = is_box & (offsets.abs().amax(1) <= radius) & ((cells >= 0) & (cells < self.side)).all(2)
+        heat = gaussian(offsets.square().sum(1), radius) * drawn
+        flat = ((plane[:, None] * self.side + cells[..., 0]) * self.side + cells[..., 1]).clamp(0, maps.numel() - 1)
+        return maps.flatten().scatter_reduce(0, flat.flatten(), heat.flatten(), "amax").view_as(maps)
 
 
 def gaussian(squared_distance: Tensor, radius: Tensor) -> Tensor:
@@ -75,5 +75,5 @@ def heat_loss(logits: Tensor, heat: Tensor) -> Tensor:
 
 def code_errors(codes: Tensor, targets: Tensor) -> Tensor:
     """Return the weighted L1 distance of each code, without the velocity where that is unknown."""
-    weights = codes.new_tensor(CODE_WEIGHTS) * ~targets.isnan()
+    weights = sent(torch.tensor(CODE_WEIGHTS, dtype=codes.dtype), codes.device) * ~targets.isnan()
     return ((codes - targets.nan_to_num(0)).abs() * weights).sum(-1)

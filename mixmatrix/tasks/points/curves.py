@@ -37,5 +37,5 @@ def hilbert(cells: Tensor) -> Tensor:
 
 def serialised(cells: Tensor) -> Tensor:
     """Return the codes [4, V] of the Z-order and Hilbert curves, each also with x and y swapped."""
-    both = torch.stack([cells, cells[:, [1, 0, 2]]])
+    both = torch.stack([cells, cells.flip(1).roll(-1, dims=1)])
     return torch.cat([z_order(both), hilbert(both)])

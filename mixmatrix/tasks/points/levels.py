@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from mixmatrix.tasks.common.passes import batch_randomness
+from mixmatrix.tasks.common.transfers import sent
 from mixmatrix.tasks.points.curves import serialised
 from mixmatrix.tasks.points.patches import Patches
 from mixmatrix.tasks.points.sparse import BITS, Pairs, packed
@@ -12,7 +13,8 @@ from mixmatrix.tasks.points.sparse import BITS, Pairs, packed
 class Level:
     def __init__(self, scenes: Tensor, cells: Tensor, codes: Tensor, parents: Tensor | None, shuffle: bool) -> None:
         self.scenes, self.cells = scenes, cells
-        self.codes = codes[torch.randperm(len(codes))] if shuffle else codes  # [curves, V]
+        self.sizes = scenes.bincount().cpu()  # the voxels of each scene
+        self.codes = codes[sent(torch.randperm(len(codes)), codes.device)] if shuffle else codes  # [curves, V]
         self.parents = parents  # for each voxel of the finer level, the one here that holds it
         self._pairs: dict[int, Pairs] = {}
         self._patches: dict[tuple[int, int | None], Patches] = {}
@@ -27,7 +29,7 @@ class Level:
         curve = block % len(self.codes)
         if (curve, size) not in self._patches:
             order = ((self.scenes << 3 * BITS) + self.codes[curve]).argsort()
-            self._patches[curve, size] = Patches.of(order, self.scenes.bincount(), size)
+            self._patches[curve, size] = Patches.of(order, self.sizes, size)
         return self._patches[curve, size]
 
     def coarser(self, shuffle: bool) -> "Level":

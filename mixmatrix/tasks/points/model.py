@@ -45,8 +45,13 @@ class PTv3(nn.Module):
         levels = pyramid(scenes, cells, len(self.settings.depths), self.training)
         stages = iter(self.stages)
 
-        # The stem runs in float32, because a scan's features hold its coordinates.
+        # To find neighbours, the host waits for a GPU. That is all done first, so that no layer is held up.
         pairs = levels[0].pairs(self.settings.stem_kernel)
+        if self.settings.local_mixing:
+            for level in levels:
+                level.pairs(3)
+
+        # The stem runs in float32, because a scan's features hold its coordinates.
         x = self.after_stem(in_float32(lambda x: self.stem(x, pairs), features))
 
         # The encoder goes from fine to coarse, and the decoder comes back.

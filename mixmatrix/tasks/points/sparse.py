@@ -45,8 +45,8 @@ class Pairs(NamedTuple):
         is_occupied = torch.stack(hits, dim=1).flatten(0, 1)  # [kernel³, V]
         taps, targets = is_occupied.nonzero().unbind(1)
         sources = torch.stack(indices, dim=1).take(taps * len(keys) + targets)
-        counts = taps.bincount(minlength=kernel**3).tolist()
-        neighbours = targets.bincount()
+        counts = is_occupied.sum(1).tolist()
+        neighbours = is_occupied.sum(0)
         starts = neighbours.cumsum(0) - neighbours
         return cls(targets.contiguous(), sources, counts, targets.argsort(stable=True), starts)
 

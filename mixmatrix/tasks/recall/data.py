@@ -1,12 +1,14 @@
 """Sequences that are generated as they are asked for."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from mixmatrix.tasks.data import DataInfo, TaskData
 from mixmatrix.tasks.recall.graded import GRADED_PROBES
-from mixmatrix.tasks.recall.probes import PROBES, Probe, chance
+from mixmatrix.tasks.recall.probes import IGNORED, PROBES, Probe, chance
 from mixmatrix.tasks.recall.settings import ProbeSettings, RecallSettings
 
 SPLITS = ("train", "val", "test")
@@ -27,6 +29,17 @@ class Sequences:
         return (PROBES | GRADED_PROBES)[self.data.probe](self.data, rng, self.split == "train")
 
 
+class Batch(NamedTuple):
+    tokens: Tensor  # [B, L]
+    targets: Tensor  # [B, L], IGNORED where nothing is asked
+    asked: Tensor  # the places of the other targets, in the rows laid end to end
+
+    @classmethod
+    def of(cls, tokens: Tensor, targets: Tensor) -> "Batch":
+        """Find the places on the host, which would otherwise wait for a GPU to count them."""
+        return cls(tokens, targets, (targets != IGNORED).flatten().nonzero()[:, 0])
+
+
 class RecallData(TaskData):
     @classmethod
     def describe(cls, settings: RecallSettings) -> DataInfo:
@@ -39,3 +52,6 @@ class RecallData(TaskData):
             notes=[f"guessing among all possible answers scores {chance(data):.3g}"],
             sample=data.sample,
         )
+
+    def collate(self, samples: list[Any]) -> Batch:
+        return Batch.of(*super().collate(samples))

@@ -15,14 +15,12 @@ from mixmatrix.tasks.base import Task
 from mixmatrix.tasks.common.metrics import Sums
 from mixmatrix.tasks.common.passes import pass_weight
 from mixmatrix.tasks.common.transformer import Transformer
-from mixmatrix.tasks.recall.data import RecallData
+from mixmatrix.tasks.recall.data import Batch, RecallData
 from mixmatrix.tasks.recall.graded import answers_of_each_grade, grades_of
 from mixmatrix.tasks.recall.picture import draw_answers
 from mixmatrix.tasks.recall.predictor import RecallPredictor
 from mixmatrix.tasks.recall.probes import IGNORED
 from mixmatrix.tasks.recall.settings import RecallSettings
-
-Batch = tuple[Tensor, Tensor]  # tokens and targets [B, L]
 
 
 @register_task("recall")
@@ -60,22 +58,21 @@ class Recall(Task):
         return False
 
     def forward(self, tokens: Tensor, asked: Tensor | None = None) -> Tensor:
-        """Return logits [B, L, vocabulary], or [answers, vocabulary] at the positions `asked` [B, L]."""
+        """Return logits [B, L, vocabulary], or [answers, vocabulary] at the places that a batch has as `asked`."""
         x = F.embedding(tokens, self.embedding)
         if self.positions is not None:
             x = x + self.positions[: tokens.shape[1]]
         x = self.decoder(self.dropout(x))
-        return F.linear(x if asked is None else x[asked], self.embedding).float()
+        return F.linear(x if asked is None else x.flatten(0, 1).index_select(0, asked), self.embedding).float()
 
     def loss(self, batch: Batch) -> Tensor:
-        tokens, targets = batch
-        mean = F.cross_entropy(self(tokens, targets != IGNORED), targets[targets != IGNORED])
-        return mean * pass_weight(lambda each: (each[1] != IGNORED).sum())
+        mean = F.cross_entropy(self(batch.tokens, batch.asked), batch.targets.flatten()[batch.asked])
+        return mean * pass_weight(lambda each: len(each.asked))
 
     def evaluate(self, batch: Batch) -> None:
-        tokens, targets = batch
+        tokens, targets, _ = batch
         asked = targets != IGNORED
-        logits = self(tokens, asked)
+        logits = self(tokens, batch.asked)
         right = targets.masked_scatter(asked, logits.argmax(1)) == targets
         by_grade = {}
         for number, counts in enumerate(answers_of_each_grade(self.settings.data, tokens, targets)):
@@ -108,8 +105,8 @@ class Recall(Task):
         }
 
     def preview(self, batch: Batch, folder: Path) -> None:
-        tokens, targets = batch
-        answers = targets.masked_scatter(targets != IGNORED, self(tokens, targets != IGNORED).argmax(1))
+        tokens, targets, _ = batch
+        answers = targets.masked_scatter(targets != IGNORED, self(tokens, batch.asked).argmax(1))
         draw_answers(tokens.cpu().numpy(), targets.cpu().numpy(), answers.cpu().numpy(), folder / "predictions.png")
 
     def no_weight_decay(self) -> set[str]:

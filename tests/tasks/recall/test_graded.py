@@ -40,9 +40,9 @@ def test_answers_and_accuracy_by_level(probe):
     assert [len(info.splits[split][0][0]) for split in ("train", "val", "test")] == [16, 16, 40]
 
     task = build_task("recall", settings, info.facts).eval()
-    tokens, targets = next(iter(task.Data(settings, info, 0).test_dataloader()))
+    tokens, targets, _ = batch = next(iter(task.Data(settings, info, 0).test_dataloader()))
     with torch.no_grad():
-        task.evaluate((tokens, targets))
+        task.evaluate(batch)
         given = task(tokens).argmax(2)
     right = {}
     for row, sequence in enumerate(tokens.tolist()):

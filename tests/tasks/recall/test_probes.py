@@ -7,6 +7,7 @@ from helpers.tasks import build_task, describe, settings_of
 
 import mixmatrix
 from mixmatrix import UsageError
+from mixmatrix.tasks.recall.data import Batch
 from mixmatrix.tasks.recall.probes import IGNORED
 from mixmatrix.tasks.recall.task import Recall
 
@@ -70,12 +71,12 @@ def test_settings_that_cannot_be_generated_are_refused(data, message):
 def test_accuracy_is_over_answers_and_the_version_is_pinned():
     task = build_task("recall", settings_of("recall"), {}).eval()
     tokens, targets = torch.tensor(sequences()).unbind(1)
-    loss = task.loss((tokens, targets)).item()
+    loss = task.loss(Batch.of(tokens, targets)).item()
     assert (Recall.version, loss) == (2, pytest.approx(4.16553, abs=1e-4)), "results moved: raise version"
 
-    targets[targets != IGNORED] = task(tokens, targets != IGNORED).argmax(1)
+    targets[targets != IGNORED] = task(tokens)[targets != IGNORED].argmax(1)
     targets[:15, -1] = 63  # one wrong answer more in a quarter of the sequences
-    task.evaluate((tokens, targets))
+    task.evaluate(Batch.of(tokens, targets))
     assert (task.scores()["accuracy"], task.scores()["whole_sequences"]) == (240 / 255, 0.75)
 
 

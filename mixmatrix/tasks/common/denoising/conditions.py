@@ -11,6 +11,7 @@ from mixmatrix.errors import UsageError, one_line
 from mixmatrix.extras import require
 from mixmatrix.tasks.common.denoising.dit import Condition, sinusoids, xavier_linear
 from mixmatrix.tasks.common.denoising.pretrained import load_once
+from mixmatrix.tasks.common.transfers import sent
 
 
 class ClassEmbedding(nn.Module):
@@ -33,7 +34,7 @@ class CaptionBytes(nn.Module):
 
     def forward(self, captions: Sequence[str], dropped: Tensor) -> Condition:
         rows = [torch.tensor(list(caption.encode()[: self.length] or b" ")) for caption in captions]
-        tokens = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1).to(dropped.device)
+        tokens = sent(nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1), dropped.device)
         positions = sinusoids(torch.arange(tokens.shape[1], device=tokens.device), self.table.embedding_dim)
         return Condition(text=self.table(tokens.clamp(min=0)) + positions, text_keep=(tokens >= 0) & ~dropped[:, None])
 
@@ -49,8 +50,9 @@ class EncodedCaptions(nn.Module):
     def forward(self, captions: Sequence[str], dropped: Tensor) -> Condition:
         tokenizer, encoder = load_text_encoder(self.encoder, dropped.device)
         tokens = tokenizer(list(captions), padding=True, truncation=True, max_length=self.length, return_tensors="pt")
+        tokens = {name: sent(values, dropped.device) for name, values in tokens.items()}
         with torch.no_grad(), torch.autocast(dropped.device.type, enabled=False):  # T5 overflows in float16
-            features = encoder(**tokens.to(dropped.device)).last_hidden_state
+            features = encoder(**tokens).last_hidden_state
         return Condition(text=self.projection(features), text_keep=tokens["attention_mask"].bool() & ~dropped[:, None])
 
 

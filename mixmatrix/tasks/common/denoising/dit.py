@@ -19,6 +19,7 @@ from mixmatrix.registry.slots import Slot
 from mixmatrix.tasks.common.denoising.settings import DiTSettings
 from mixmatrix.tasks.common.layers import in_float32
 from mixmatrix.tasks.common.local_mixing import LocalMixing
+from mixmatrix.tasks.common.transfers import sent
 
 
 class Condition(NamedTuple):
@@ -180,7 +181,7 @@ def position_table(frames: list[int] | None, rows: int, columns: int, dim: int, 
     column_dim = (dim - frame_dim) // 2
     row_dim = dim - frame_dim - column_dim
     parts = [
-        sinusoids(torch.tensor(frames or [0], device=device), frame_dim)[:, None, None],
+        sinusoids(sent(torch.tensor(frames or [0]), device), frame_dim)[:, None, None],
         sinusoids(torch.arange(columns, device=device), column_dim)[None, None],
         sinusoids(torch.arange(rows, device=device), row_dim)[None, :, None],
     ]
