@@ -9,8 +9,8 @@ from mixmatrix.cli.output import console
 from mixmatrix.errors import UsageError, unknown_name
 from mixmatrix.matrix.store.connection import BASELINE_TAG, Store, without_garbage_collection
 from mixmatrix.matrix.store.earlier import Change, earlier_runs
+from mixmatrix.matrix.store.liveness import close_dead_runs
 from mixmatrix.matrix.store.records import Record, read_records
-from mixmatrix.matrix.store.writer import close_dead_runs
 from mixmatrix.report import formats
 from mixmatrix.report.comparison import Comparison, compare
 from mixmatrix.report.evaluations import evaluated_runs

@@ -16,7 +16,7 @@ from mixmatrix.bench.mlflow_runs import bench_links
 from mixmatrix.console import say
 from mixmatrix.errors import UsageError, without_credentials
 from mixmatrix.matrix.store.connection import CARD_TAG, CARDS_OF, DEFAULT_PORT, HOST, LAST_BENCH, Store
-from mixmatrix.matrix.store.writer import close_dead_runs
+from mixmatrix.matrix.store.liveness import close_dead_runs
 from mixmatrix.report.mlflow_summary import Summary, delete_orphans
 
 UPDATE_SECONDS = 2  # at least, between two looks at the store

@@ -16,9 +16,9 @@ from mixmatrix.matrix.plan.matrix_file import AUTO
 from mixmatrix.matrix.plan.repeat import matrix_files
 from mixmatrix.matrix.store.connection import BASELINE_TAG, CHECKPOINT_FILE, DEFAULT_FOLDER, Store
 from mixmatrix.matrix.store.copies import copy_files, create_twin
+from mixmatrix.matrix.store.liveness import HEARTBEAT, WORK, close_dead_runs
 from mixmatrix.matrix.store.plugins import is_built_in
 from mixmatrix.matrix.store.records import TAG, Record, as_records
-from mixmatrix.matrix.store.writer import HEARTBEAT, WORK, close_dead_runs
 from mixmatrix.registry.plugins.snapshots import merge_sources
 from mixmatrix.tasks.common.readers.cache import with_progress
 

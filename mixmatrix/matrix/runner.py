@@ -33,9 +33,10 @@ from mixmatrix.matrix.scheduler import Job, Scheduler, remove_spent_folders
 from mixmatrix.matrix.store import reuse
 from mixmatrix.matrix.store.connection import BASELINE_TAG, Store
 from mixmatrix.matrix.store.earlier import Change
+from mixmatrix.matrix.store.liveness import close_dead_runs
 from mixmatrix.matrix.store.plugins import check_versions, fetch_plugins
 from mixmatrix.matrix.store.records import AUTO_SEEDS, Record, read_records
-from mixmatrix.matrix.store.writer import EXTRAS, close_dead_runs, log_metrics, note_moved_data
+from mixmatrix.matrix.store.writer import EXTRAS, log_metrics, note_moved_data
 from mixmatrix.matrix.tuning import Search, SearchKey, choose_rate, search_key, trials_of
 from mixmatrix.registry.builtin import BASELINE
 

@@ -27,9 +27,10 @@ from mixmatrix.matrix.executors.slurm import has_live_job
 from mixmatrix.matrix.plan.cells import Cell
 from mixmatrix.matrix.progress import TimeLeft, expected_seconds
 from mixmatrix.matrix.store.connection import Refused, Store
+from mixmatrix.matrix.store.liveness import close_dead_runs, is_alive, is_running
 from mixmatrix.matrix.store.records import FINAL_STATUSES, TAG, Place, Record, as_records
 from mixmatrix.matrix.store.reuse import copy_run, finished_runs, reusable_runs, still_valid
-from mixmatrix.matrix.store.writer import RunWriter, close_dead_runs, is_alive, is_running
+from mixmatrix.matrix.store.writer import RunWriter
 from mixmatrix.matrix.tuning import Search
 
 SYNC_SECONDS = 1  # between two writes of new measurements to the store

@@ -14,13 +14,13 @@ from filelock import FileLock
 
 from mixmatrix.matrix.plan.cells import short_hash
 from mixmatrix.matrix.store.connection import BASELINE_TAG, REPORT_FILE, Refused, Store
-from mixmatrix.matrix.store.records import TAG, metric_name, metric_prefix, read_records
+from mixmatrix.matrix.store.records import NOTE_TAG, TAG, metric_name, metric_prefix, read_records
 from mixmatrix.matrix.store.writer import log_metrics
 from mixmatrix.report import mlflow_views as views
 from mixmatrix.report.comparison import Comparison, compare_matrix
 from mixmatrix.report.findings import findings
 from mixmatrix.report.html_page import as_html, table_page
-from mixmatrix.report.mlflow_views import NOTE_TAG, escape_markdown
+from mixmatrix.report.mlflow_views import escape_markdown
 
 TABLE_FILE = "table.html"
 SUMMARY_OF = f"{TAG}summary_of"  # on the summary's experiment: the id of the matrix's

@@ -13,13 +13,12 @@ from typing import Any
 from urllib.parse import quote
 
 from mixmatrix.matrix.store.connection import Store
-from mixmatrix.matrix.store.records import CURRENT, TAG, Record, metric_name
+from mixmatrix.matrix.store.records import CURRENT, NOTE_TAG, TAG, Record, metric_name
 from mixmatrix.report.comparison import Comparison
 from mixmatrix.report.tables import arrow
 
 RUNS_PER_PAGE = 100  # that the UI loads at once
 MAX_COLUMNS = 24  # a view or a description must fit into a tag
-NOTE_TAG = "mlflow.note.content"  # the description of a run or an experiment
 
 _VIEW_TAG = "mlflow.sharedViewState."
 _OUR_NOTE_TAG = "mixmatrix.description"  # a copy of the description that mixmatrix wrote last

@@ -27,8 +27,9 @@ from mixmatrix.matrix.plan.rows import make_rows
 from mixmatrix.matrix.processes import PRELOAD, Work, run_in_processes, start_server
 from mixmatrix.matrix.store.connection import CHECKPOINT_FILE, Store
 from mixmatrix.matrix.store.copies import copy_files, create_twin
+from mixmatrix.matrix.store.liveness import close_dead_runs
 from mixmatrix.matrix.store.records import CURRENT, FINAL_STATUSES, TAG, Record, metric_name, read_records
-from mixmatrix.matrix.store.writer import close_dead_runs, option_params
+from mixmatrix.matrix.store.writer import option_params
 from mixmatrix.registry.catalog import MIXERS
 from mixmatrix.registry.plugins.loader import load_plugins
 from mixmatrix.registry.plugins.snapshots import plugins_in, write_source

@@ -294,6 +294,11 @@ class Store:
         history = self.client.get_metric_history
         return {run: {point.step: point.value for point in history(run, metric)} for run in run_ids}
 
+    def set_tags(self, run_id: str, tags: Mapping[str, str]) -> None:
+        from mlflow.entities import RunTag
+
+        self.client.log_batch(run_id, tags=[RunTag(key, value) for key, value in tags.items()])
+
     # Artifacts
 
     def log_artifacts(self, run_id: str, folder: Path) -> None:

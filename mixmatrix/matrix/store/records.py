@@ -20,6 +20,7 @@ AUTO_SEEDS = f"{TAG}auto_seeds"  # "true" on a run that `--seeds auto` has looke
 COMMAND = f"{TAG}command"  # trains the run's cell again
 RESUMABLE = f"{TAG}resumable"  # "true" on an interrupted or failed run that the same command goes on with
 PLACE = f"{TAG}place"  # a `Place`, as JSON
+NOTE_TAG = "mlflow.note.content"  # the description of a run or an experiment
 EVAL = "eval"  # an evaluation has the tag `mixmatrix.eval.KEY` and the metrics `eval/KEY/*`
 MLFLOW_STATUS = {
     "finished": "FINISHED",

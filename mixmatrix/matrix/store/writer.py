@@ -1,36 +1,32 @@
-"""Write a cell as an MLflow run, and close the runs that a dead command left open. `records.py` reads runs back."""
+"""Write a cell as an MLflow run. `records.py` reads runs back."""
 
 import contextlib
 import functools
 import importlib.metadata
 import json
 import platform
-import re
 import shutil
 import tempfile
 import time
-import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from mixmatrix import __version__
-from mixmatrix.errors import UsageError, without_credentials
-from mixmatrix.matrix.cell.folder import CellFolder, write_atomically
-from mixmatrix.matrix.events import CUT_OFF, Measured, Outcome, PreflightResult
-from mixmatrix.matrix.executors.slurm import has_live_job
+from mixmatrix.errors import without_credentials
+from mixmatrix.matrix.events import Measured, Outcome, PreflightResult
 from mixmatrix.matrix.plan.cells import Cell, MixerConfig
 from mixmatrix.matrix.plan.repeat import repeat_command, request_of
 from mixmatrix.matrix.store.connection import Refused, Store
+from mixmatrix.matrix.store.liveness import HEARTBEAT, HEARTBEAT_SECONDS, WORK, is_running, work_tag
 from mixmatrix.matrix.store.records import (
     COMMAND,
     CURRENT,
     FORMAT,
     GOES_ON,
     MLFLOW_STATUS,
+    NOTE_TAG,
     PLACE,
     RESUMABLE,
     TAG,
@@ -46,12 +42,7 @@ from mixmatrix.registry.plugins.snapshots import write_source
 from mixmatrix.validation import flattened
 
 EXTRAS = f"{TAG}extras"  # a hash that says which further measures the run has
-WORK = f"{TAG}work"  # the id and the path of the work folder of the command that writes the run
-HEARTBEAT = f"{TAG}heartbeat"  # the time of that command's last sign of life
-HEARTBEAT_SECONDS = 60
-DEAD_AFTER_SECONDS = 900  # without a heartbeat
 
-_NOTE = "mlflow.note.content"
 # The tags that a copy has by its own matrix.
 _NOT_COPIED = ("status", "current", "family", "departures", "auto_seeds", "request", "command")
 _DROPPED = ("resumable", "kept_from", "place")  # tags that a copy does not have
@@ -93,7 +84,7 @@ class RunWriter:
         tags, params = _tags(self.cell, preflight, search), _params(self.cell)
         if source is not None:
             tags, params = _as_copy_of(source, tags, params)
-        tags |= {WORK: _work_tag(self.store), HEARTBEAT: str(time.time())}
+        tags |= {WORK: work_tag(self.store), HEARTBEAT: str(time.time())}
         self.preflight_notes = preflight.notes
         self.last_heartbeat = time.monotonic()
 
@@ -103,7 +94,7 @@ class RunWriter:
         else:
             self.id = self.continued.info.run_id
             self.client.update_run(self.id, "RUNNING")
-            _set_tags(self.client, self.id, tags | {f"{TAG}reason": "", RESUMABLE: "false", _NOTE: ""})
+            self.store.set_tags(self.id, tags | {f"{TAG}reason": "", RESUMABLE: "false", NOTE_TAG: ""})
             # MLflow refuses to change a param, and the threads or the devices may differ in this attempt.
             params = {key: value for key, value in params.items() if key not in self.continued.data.params}
         self.client.log_batch(self.id, params=[Param(key, str(value)[:_MAX_TEXT]) for key, value in params.items()])
@@ -158,7 +149,7 @@ class RunWriter:
         sample_warning = f"{task.dataset}: {TRIAL}." if task.is_sample_data else ""
         has_extras = any(name.startswith("extra/") for name in outcome.metrics)
         tags = {
-            _NOTE: _as_code([reason, sample_warning, *notes][:_MAX_NOTE_LINES]),
+            NOTE_TAG: _as_code([reason, sample_warning, *notes][:_MAX_NOTE_LINES]),
             f"{TAG}notes": _json_list(notes),
             f"{TAG}hardware": outcome.hardware,
             f"{TAG}reason": reason,
@@ -170,10 +161,10 @@ class RunWriter:
     def postpone(self, preflight: PreflightResult, refusal: Refused) -> Record:
         """Leave the cell for a later command, after the store has refused a write. The run says so, if it can."""
         reason = f"{refusal}; nothing is lost, and {GOES_ON}"
-        tags = {f"{TAG}status": "interrupted", f"{TAG}reason": reason, RESUMABLE: "true", _NOTE: _as_code([reason])}
+        tags = {f"{TAG}status": "interrupted", f"{TAG}reason": reason, RESUMABLE: "true", NOTE_TAG: _as_code([reason])}
         if self.id:
             with contextlib.suppress(Refused):
-                _set_tags(self.client, self.id, tags)
+                self.store.set_tags(self.id, tags)
                 self.client.set_terminated(self.id, MLFLOW_STATUS["interrupted"])
         # The record is not read back from the store, which may have refused the run's params.
         record = planned_record(self.cell, preflight, tags)
@@ -181,7 +172,7 @@ class RunWriter:
 
     def end(self, status: str, tags: Mapping[str, str]) -> Record:
         """Write the status. It comes after all else, so that a run that says it is finished is whole."""
-        _set_tags(self.client, self.id, {**tags, f"{TAG}status": status})
+        self.store.set_tags(self.id, {**tags, f"{TAG}status": status})
         self.client.set_terminated(self.id, MLFLOW_STATUS[status])
         return Record.of(self.client.get_run(self.id))
 
@@ -199,7 +190,7 @@ def note_moved_data(store: Store, cell: Cell, run: Record) -> None:
         return
     request = _tags(cell, PreflightResult(), None).get(f"{TAG}request")
     with contextlib.suppress(Refused):  # the run has just been deleted, or belongs to another user
-        _set_tags(store.client, run.run_id, {f"{TAG}data_path": path} | ({f"{TAG}request": request} if request else {}))
+        store.set_tags(run.run_id, {f"{TAG}data_path": path} | ({f"{TAG}request": request} if request else {}))
         _store_command(store, cell.with_changes(run.changes), run.run_id)
 
 
@@ -216,12 +207,6 @@ def _log_points(client: Any, run_id: str, points: Sequence[tuple[str, float, int
     names = {name for name, *_ in points}
     tags = [RunTag(key, name[:_MAX_TEXT]) for key, name in name_tags(names).items()]
     client.log_batch(run_id, metrics=[Metric(metric_name(name), *rest) for name, *rest in points], tags=tags)
-
-
-def _set_tags(client: Any, run_id: str, tags: Mapping[str, str]) -> None:
-    from mlflow.entities import RunTag
-
-    client.log_batch(run_id, tags=[RunTag(key, value) for key, value in tags.items()])
 
 
 # What a run holds
@@ -303,7 +288,7 @@ def _as_copy_of(source: Record, tags: dict[str, str], params: dict[str, Any]) ->
     origin = source.tags.get("reused_from", source.run_id)
     copied_tags = {TAG + key: value for key, value in source.tags.items() if key not in (*_NOT_COPIED, *_DROPPED)}
     copied_tags |= {key: value for key, value in tags.items() if key.removeprefix(TAG) in _NOT_COPIED}
-    copied_tags |= {f"{TAG}reused_from": origin, _NOTE: _as_code([f"a copy of the run {origin}"])}
+    copied_tags |= {f"{TAG}reused_from": origin, NOTE_TAG: _as_code([f"a copy of the run {origin}"])}
     copied_params = {key: value for key, value in source.params.items() if key != "variant"}
     copied_params |= {key: value for key, value in params.items() if key in ("label", "variant", "preset")}
     return copied_tags, copied_params
@@ -353,70 +338,3 @@ def _write_config(cell: Cell, folder: Path) -> None:
         "changes": cell.changes,
     }
     (folder / "config.json").write_text(json.dumps(config, indent=2, default=repr))
-
-
-# Runs whose command has died
-
-
-def is_running(run: Any) -> bool:
-    """Return whether a run says that it is running. `is_alive` finds out whether that is true."""
-    return run.data.tags.get(f"{TAG}status") == "running"
-
-
-def is_alive(store: Store, run: Any, own_folder: CellFolder | None = None) -> bool:
-    """Return whether a command or a Slurm job is working on the run.
-
-    The lock of the run's folder tells, if that folder can be seen from here. Otherwise the run's heartbeat tells.
-
-    Args:
-        own_folder: a folder that the caller itself has locked.
-    """
-    folder = _folder_of(store, run)
-    if folder is None:
-        last_heartbeat = float(run.data.tags.get(HEARTBEAT, run.info.start_time / 1000))
-        return time.time() - last_heartbeat < DEAD_AFTER_SECONDS
-    if folder == own_folder:
-        return False
-    lock = folder.lock()
-    if lock is None:
-        return True
-    lock.release()
-    return has_live_job(folder)
-
-
-def close_dead_runs(store: Store) -> None:
-    """Mark the runs that nothing is working on as interrupted. A read-only store is left as it is."""
-    for found in store.runs(store.matrix_ids(), status="RUNNING"):
-        with contextlib.suppress(OSError, UsageError), store.without_retries():
-            if f"{TAG}identity" not in found.data.tags or is_alive(store, found):
-                continue
-            run = store.client.get_run(found.info.run_id)  # it may have ended since the search
-            if is_running(run):
-                reason = f"{CUT_OFF}; {GOES_ON}"
-                tags = {f"{TAG}status": "interrupted", f"{TAG}reason": reason, RESUMABLE: "true", _NOTE: reason}
-                _set_tags(store.client, run.info.run_id, tags)
-            store.client.set_terminated(run.info.run_id, MLFLOW_STATUS.get(run.data.tags[f"{TAG}status"], "KILLED"))
-
-
-def _work_tag(store: Store) -> str:
-    """Return the work folder's id and path. The id is needed because one path is another folder on another machine."""
-    id_file = store.work / "id"
-    if not id_file.exists():
-        store.work.mkdir(parents=True, exist_ok=True)
-        with FileLock(store.work / "id.lock"):
-            if not id_file.exists():
-                write_atomically(id_file, uuid.uuid4().hex.encode())
-    return f"{id_file.read_text()} {store.work}"
-
-
-def _folder_of(store: Store, run: Any) -> CellFolder | None:
-    """Return the folder of a run's cell, if the run's work folder can be seen from here."""
-    identity = run.data.tags[f"{TAG}identity"]
-    work_id, _, work_path = run.data.tags.get(WORK, "").partition(" ")
-    if not work_id or not re.fullmatch("[0-9a-f]+", identity):
-        return None
-    for work in (store.work, Path(work_path)):
-        with contextlib.suppress(OSError):
-            if (work / "id").read_text() == work_id:
-                return CellFolder(work / identity)
-    return None

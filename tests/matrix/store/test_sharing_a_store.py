@@ -17,7 +17,7 @@ from mixmatrix.matrix.events import Outcome
 from mixmatrix.matrix.processes import Work, run_in_processes
 from mixmatrix.matrix.scheduler import remove_spent_folders
 from mixmatrix.matrix.store.connection import Store
-from mixmatrix.matrix.store.writer import HEARTBEAT, WORK, close_dead_runs
+from mixmatrix.matrix.store.liveness import HEARTBEAT, WORK, close_dead_runs
 
 
 @pytest.fixture(scope="module")

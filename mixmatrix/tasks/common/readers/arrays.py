@@ -1,4 +1,4 @@
-"""Open the arrays that `numpy.save` wrote, as memory maps."""
+"""Open the arrays that `numpy.save` wrote. A large one stays on disk, as a memory map."""
 
 import functools
 import threading
@@ -11,12 +11,14 @@ from mixmatrix.tasks.common.readers.cache import file_stamp
 
 # NumPy parses a file's header with `ast`, which in Python 3.11 can fail if two threads use it at once.
 _ONE_HEADER_AT_A_TIME = threading.Lock()
+_SMALL_FILE = 2**18  # bytes; opening such a file takes longer than reading all of it
 
 
 def open_array(path: Path) -> np.ndarray:
     """Return a read-only array of real numbers. A file that holds anything else raises `UsageError`."""
     try:
-        array = _memory_map(path, file_stamp([path]))
+        read = _in_memory if path.stat().st_size <= _SMALL_FILE else _memory_map
+        array = read(path, file_stamp([path]))
     except FileNotFoundError:
         raise UsageError(f"{path} does not exist") from None
     except (OSError, MemoryError):
@@ -38,3 +40,10 @@ def map_npy_file(path: Path) -> np.memmap:
 def _memory_map(path: Path, stamp: str) -> np.ndarray:
     """`stamp` is there for the cache, so that a file which has changed is mapped again."""
     return np.asarray(map_npy_file(path))
+
+
+@functools.lru_cache(1024)  # 256 MB at most
+def _in_memory(path: Path, stamp: str) -> np.ndarray:
+    array = np.array(map_npy_file(path))
+    array.flags.writeable = False
+    return array
