@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, NullLocator
 
+from mixmatrix.bench.passes import MODES
 from mixmatrix.bench.results import Results
-from mixmatrix.bench.workloads import MODES
 from mixmatrix.registry.builtin import CONTROL
 from mixmatrix.report.charts import colours_of
 

@@ -1,15 +1,17 @@
 """Measure each mode at each length in a process of its own, so that a mixer that crashes is only a result."""
 
 import functools
+import math
 import signal
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from mixmatrix.bench.passes import MODES, Case
 from mixmatrix.bench.results import OVER_LIMIT, Point, PointStatus, Results
 from mixmatrix.bench.timing import CaseMeasured, CaseRunning, Conditions, time_cases
-from mixmatrix.bench.workloads import MODES, Case
 from mixmatrix.console import say
 from mixmatrix.errors import UsageError
 from mixmatrix.matrix.events import Event, Outcome
@@ -24,8 +26,10 @@ class CaseGroup(NamedTuple):
 
 
 class Benchmark:
-    def __init__(self, conditions: Conditions, scratch: Path) -> None:
-        self.conditions = conditions
+    """Runs the processes. One that is still running at the `deadline`, a time of `time.monotonic`, is stopped."""
+
+    def __init__(self, conditions: Conditions, scratch: Path, deadline: float = math.inf) -> None:
+        self.conditions, self.deadline = conditions, deadline
         self.log = scratch / "log.txt"
         self.hardware = ""  # the processes report it
 
@@ -59,7 +63,8 @@ class Benchmark:
     def _run_process(self, cases: list[Case], mode: str) -> dict[str, Point]:
         """Return a point for each case or, if the process crashes, only for the case that was running."""
         events: list[Event] = []
-        work = Work(functools.partial(time_cases, cases, mode, self.conditions), self.log)
+        time_limit = max(self.deadline - time.monotonic(), 0.1)
+        work = Work(functools.partial(time_cases, cases, mode, self.conditions), self.log, time_limit)
         run_in_processes([work], lambda _, event: events.append(event), jobs=1)
         outcome = events[-1]
         assert isinstance(outcome, Outcome)

@@ -2,11 +2,10 @@
 
 import json
 import math
+import statistics
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
-
-import numpy as np
 
 PointStatus = Literal["measured", "out of memory", "too slow", "unsupported", "failed"]
 OVER_LIMIT = ("out of memory", "too slow")  # the statuses after which a mixer is not tried at greater lengths
@@ -28,7 +27,8 @@ class Point:
 
     @property
     def quartiles(self) -> tuple[float, float, float]:
-        low, median, high = np.quantile(self.times, [0.25, 0.5, 0.75]).tolist()
+        times = self.times * 2 if len(self.times) == 1 else self.times
+        low, median, high = statistics.quantiles(times, n=4, method="inclusive")
         return low, median, high
 
     @property
@@ -66,7 +66,7 @@ class Results(NamedTuple):
         baseline = self._baseline_of(point)
         if not baseline.times or not point.times:
             return None
-        return float(np.median(np.divide(baseline.times, point.times)))
+        return statistics.median(theirs / ours for theirs, ours in zip(baseline.times, point.times, strict=True))
 
     def crossover(self, mode: str, label: str) -> Crossover:
         points = [point for point in self.curve(mode, label) if self._is_faster(point) is not None]

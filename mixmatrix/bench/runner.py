@@ -11,11 +11,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from mixmatrix.bench.passes import MODES, Shape, squarest_grid
 from mixmatrix.bench.processes import Benchmark, CaseGroup
 from mixmatrix.bench.results import Results
 from mixmatrix.bench.timing import Conditions
-from mixmatrix.bench.workloads import MODES, LayerCase, ModelCase, Shape, squarest_grid
-from mixmatrix.devices import device_of
+from mixmatrix.bench.workloads import LayerCase, ModelCase
+from mixmatrix.devices import device_of, visible_gpus, warn_of_an_unseen_gpu
 from mixmatrix.errors import UsageError, unknown_name
 from mixmatrix.matrix.plan.matrix_file import Matrix, MixerEntry
 from mixmatrix.matrix.plan.planner import plan, resolve_names
@@ -31,7 +32,7 @@ DEFAULT_MIXERS = ("pom", "padre")
 DEFAULT_MODES = ("forward", "backward", "causal", "decode")
 DEFAULT_LENGTHS = (64, 256, 1024, 4096, 16384)
 TASK_MODES = ("forward", "backward")
-PRELOAD = ["mixmatrix.bench.timing"]  # what the fork server imports for a benchmark of layers
+PRELOAD = ["mixmatrix.bench.timing", "mixmatrix.bench.workloads"]  # for the fork server of a benchmark of layers
 
 
 def bench_layers(
@@ -51,8 +52,9 @@ def bench_layers(
     modes = _check_modes(modes or DEFAULT_MODES, list(MODES), "mode")
     lengths = sorted(set(lengths or DEFAULT_LENGTHS))
     Site(dim=shape.dim, heads=shape.heads)  # raises if the heads do not divide the width
-    train_settings = validated(TrainSettings, train, "arguments")
+    train_settings = validated(TrainSettings, {"precision": "mixed", **train}, "arguments")  # bfloat16 on CUDA alone
     device_of(train_settings)  # raises if the device is missing
+    warn_of_an_unseen_gpu(train_settings)
 
     with tempfile.TemporaryDirectory(prefix="mixmatrix-") as scratch:
         # Without a task, `--set` and `--sweep` can only name options of mixers.
@@ -75,7 +77,8 @@ def bench_layers(
 def bench_task(matrix: Matrix, modes: Sequence[str], train: Mapping[str, Any], limits: Mapping[str, Any]) -> Results:
     """Measure the whole model of the matrix's one task, with each mixer and in each variant of a sweep."""
     modes = _check_modes(modes or TASK_MODES, TASK_MODES, "mode of a task")
-    overrides = matrix.set | {f"train.{key}": value for key, value in train.items()}
+    usual = {"train.precision": "mixed"} if visible_gpus() else {}
+    overrides = usual | matrix.set | {f"train.{key}": value for key, value in train.items()}
     with tempfile.TemporaryDirectory(prefix="mixmatrix-") as scratch:
         cells = plan(_with_baseline(matrix).model_copy(update={"set": overrides}), Path(scratch), in_processes=True)
         if (
@@ -85,6 +88,7 @@ def bench_task(matrix: Matrix, modes: Sequence[str], train: Mapping[str, Any], l
             raise UsageError("a benchmark has one device, precision, compilation and number of threads; sweep none")
         task, train_settings = cells[0].task, cells[0].train
         device_of(train_settings)  # raises if the device is missing
+        warn_of_an_unseen_gpu(train_settings)
 
         # A task with folds has several cells for each pair, of which one is enough.
         cells_of = {variant: list(group) for variant, group in itertools.groupby(cells, lambda cell: cell.task.variant)}

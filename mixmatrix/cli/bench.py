@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from mixmatrix.bench.mlflow_runs import PLOT_FILE, log_benchmark
+from mixmatrix.bench.passes import MODES, Shape
 from mixmatrix.bench.plot import save_plot
 from mixmatrix.bench.results import Point, Results
 from mixmatrix.bench.runner import bench_layers, bench_task
-from mixmatrix.bench.workloads import MODES, Shape
 from mixmatrix.cli.output import command_line, console, new_table
 from mixmatrix.console import say
 from mixmatrix.errors import UsageError

@@ -345,7 +345,7 @@ def bench(
     sweep: Sweep = None,
     device: Annotated[str | None, option("cpu|cuda|mps", "By default the best present.")] = None,
     threads: Annotated[int | None, count_option("Threads on a CPU. By default 1.", 1024)] = None,
-    precision: Annotated[str | None, option("32|mixed|bf16", "By default 32, or the task's.")] = None,
+    precision: Annotated[str | None, option("32|mixed|bf16", "By default bfloat16 on CUDA, and otherwise 32.")] = None,
     compile: Annotated[bool, typer.Option("--compile", help="Run every mixer through torch.compile.")] = False,
     repeats: Annotated[int, typer.Option(min=1, max=1000, help="Rounds, in which the mixers take turns.")] = 5,
     memory: Annotated[

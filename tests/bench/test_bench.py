@@ -3,18 +3,25 @@
 import json
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from typer.testing import CliRunner
 
 from mixmatrix import UsageError
+from mixmatrix.bench.passes import Shape, Workload, squarest_grid
+from mixmatrix.bench.processes import Benchmark
 from mixmatrix.bench.results import Point, Results
-from mixmatrix.bench.timing import peak_memory
-from mixmatrix.bench.workloads import squarest_grid
+from mixmatrix.bench.runner import bench_layers
+from mixmatrix.bench.timing import Conditions, observe, time_cases
 from mixmatrix.cli.main import app
+from mixmatrix.devices import autocast_type
+from mixmatrix.matrix.plan.matrix_file import read_matrix
 from mixmatrix.matrix.store.connection import LAST_BENCH, Store
+from mixmatrix.tasks.settings import TrainSettings
 
 GREEDY = Path(__file__).with_name("greedy_mixers.py")
 
@@ -48,6 +55,7 @@ def test_every_mode_is_measured_stored_and_drawn(bench, store, tmp_path):
         else:
             assert point["ms_low"] <= point["ms"] <= point["ms_high"] and point["speedup"] > 0
             assert mode == "decode" or point["memory_mb"] >= tokens * 64 * 4 / 2**20  # its output at least
+    assert points["attention", "forward", 64]["marks"] == "runs PyTorch's fused attention for CPUs"
     assert points["pom", "decode", 64]["memory_mb"] == points["pom", "decode", 512]["memory_mb"]
     assert points["attention", "decode", 512]["memory_mb"] == pytest.approx(2 * 512 * 64 * 4 / 2**20, rel=0.1)
 
@@ -115,7 +123,40 @@ def test_peak_memory_counts_what_is_alive_at_once():
         torch.ones(500), first
         torch.ones(200)
 
-    assert peak_memory(run, torch.device("cpu")) == 4 * 1500
+    assert observe(run, torch.device("cpu")).memory == 4 * 1500
+
+
+class Spy(NamedTuple):
+    """A case that notes which attention kernels it may use, or that raises what a faulty CUDA kernel does."""
+
+    label: str
+    tokens = 8
+
+    def workload(self, mode, train):
+        if self.label == "faulty":
+            raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+        allowed = f"flash {torch.backends.cuda.flash_sdp_enabled()}, cudnn {torch.backends.cuda.cudnn_sdp_enabled()}"
+        x = torch.randn(1, 1, 8, 8)
+        return Workload(lambda: lambda: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1), 8, (allowed,))
+
+
+def test_cudnn_cannot_take_flash_attentions_place_and_an_unfused_baseline_is_named(monkeypatch):
+    monkeypatch.setattr("mixmatrix.bench.timing._limit_memory", lambda *_: None)
+    events = []
+    time_cases([Spy("spy")], "forward", Conditions(TrainSettings(device="cpu"), 1), events.append)
+    assert events[-1].point.marks == ("flash True, cudnn False", "runs unfused attention, with its N x N matrix")
+    with pytest.raises(torch.AcceleratorError):  # which ends the process, so that the next case gets a sound one
+        time_cases([Spy("faulty"), Spy("spy")], "forward", Conditions(TrainSettings(device="cpu"), 1), events.append)
+
+
+@pytest.mark.parametrize(("given", "dtype"), [({}, torch.bfloat16), ({"precision": "32"}, None)])
+def test_a_gpu_is_timed_in_bfloat16_unless_told_otherwise(monkeypatch, given, dtype):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr("mixmatrix.devices._lacks_bfloat16", lambda: False)
+    monkeypatch.setattr("mixmatrix.bench.runner.start_server", lambda *_: None)
+    monkeypatch.setattr(Benchmark, "run", lambda self, *_: autocast_type(self.conditions.train))
+    assert bench_layers(read_matrix(None, {}), [8], [], Shape(), given, {}) == dtype
 
 
 @pytest.mark.parametrize(
