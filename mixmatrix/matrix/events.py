@@ -61,7 +61,7 @@ class PreflightResult(Result):
     bridges: tuple[str, ...] = ()  # the exact bridges in use, which cost time and change no value
     needs: tuple[str, ...] = ()  # what the mixers ask of the trainer
     notes: tuple[str, ...] = ()
-    changes: dict[str, Any] = field(default_factory=dict)  # the settings that `--match` changed
+    changes: dict[str, Any] = field(default_factory=dict)  # the settings that `--match`, or a lack of memory, changed
     implementation: str = ""
     shapes: str = ""  # a hash of the shapes of the mixers' weights
     depends_on_pass_size: bool = False  # a mixer looks at all samples of a forward pass together

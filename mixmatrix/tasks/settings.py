@@ -95,6 +95,7 @@ class TrainSettings(Section):
     validations: PositiveInt = 4  # passes over the validation split, evenly spaced, the last at the end
     precision: Literal["32", "mixed", "bf16"] = "32"  # mixed applies on CUDA only, and bf16 on any device
     compile: bool = False  # whether each block that holds a mixer goes through torch.compile
+    recompute_mixers: bool | None = None  # in the backward pass, to save memory; by default where a cell needs that
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     devices: PositiveInt = 1  # on each node; they share the batch, through DDP
     nodes: PositiveInt = 1

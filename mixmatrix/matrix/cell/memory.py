@@ -1,4 +1,4 @@
-"""Estimate the least memory that a training step needs, so that an absurd size is refused before it is tried.
+"""Fit a training step into memory: recompute the mixers if need be, and refuse an absurd size before it is tried.
 
 Throughout this file, `memory` is the bytes that a cell will have, or None for those of its device on this machine.
 """
@@ -14,7 +14,9 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from mixmatrix.devices import autocast_type, device_of, open_device, using_threads
+from mixmatrix.devices import device_of, open_device, using_threads
+from mixmatrix.matrix.cell import recompute
+from mixmatrix.matrix.cell.activations import extrapolated, measure_activations, needs_recomputing
 from mixmatrix.matrix.cell.model import build_model, load_pattern
 from mixmatrix.matrix.events import Emit, Outcome, PreflightResult
 from mixmatrix.matrix.plan.cells import Cell, LayerConfig, MixerConfig
@@ -27,6 +29,7 @@ from mixmatrix.tasks.data import DataInfo
 from mixmatrix.validation import flattened
 
 GB = 2**30
+USUAL_GPU_MEMORY = 40 * GB  # every `paper` cell fits in it, and a cluster's GPUs are taken to have it
 BYTES_PER_TRAINED_WEIGHT = 12  # the weight, its gradient and the optimiser's momentum
 BYTES_PER_FROZEN_WEIGHT = 4
 MAX_TENSORS = 5000  # of weights outside the mixers, which is about 300 layers
@@ -57,7 +60,8 @@ def check_task_size(cell: Cell, debug: bool, cores: int, memory: int | None, emi
 
 
 def build_within_memory(cell: Cell, debug: bool, memory: int | None) -> tuple[Task, DataInfo]:
-    """Build the cell's model, and raise `TooLarge` as soon as its weights are known not to fit."""
+    """Build the model for `check_pass_size`, and raise `TooLarge` as soon as its weights are known not to fit."""
+    cell = cell.with_changes({recompute.SETTING: False})
     has_options = any(layer.options for layer in cell.mixer.pattern)
     if has_options and all(snapshot.is_built_in for snapshot in cell.snapshots):
         _check_weights_on_meta_device(cell, debug, memory)
@@ -65,25 +69,34 @@ def build_within_memory(cell: Cell, debug: bool, memory: int | None) -> tuple[Ta
         return build_model(cell, debug)
 
 
-def check_pass_size(cell: Cell, model: Task, info: DataInfo, memory: int | None) -> None:
-    """Raise `TooLarge` if a forward pass does not fit. Its activations are measured on two samples and on three."""
+def check_pass_size(cell: Cell, model: Task, info: DataInfo, memory: int | None) -> bool:
+    """Return whether the mixers are to be recomputed, or raise `TooLarge` if a forward pass does not fit even so.
+
+    The model must not recompute its mixers yet. Its activations are measured on two samples and on three.
+    """
+    asked = cell.train.recompute_mixers
     if cell.train.total_steps(len(info.splits["train"])) == 0:
-        return
+        return False
     available = _available(cell, memory)
     pass_size = cell.task.pass_size
     try:
         with _explaining_out_of_memory(cell, memory):
             limit = max(3 * available / pass_size, GB)  # two samples that keep this much prove the pass too large
-            of_two = activation_bytes(model, info, 2, limit)
-            per_sample = of_two / 2 if of_two > limit else activation_bytes(model, info, 3, 2 * limit) - of_two
+            of_two = measure_activations(model, _copies_of_a_sample(model, info, 2), limit)
+            if of_two.kept(recomputed=True) > limit:
+                activations = of_two.times(pass_size / 2)
+            else:
+                of_three = measure_activations(model, _copies_of_a_sample(model, info, 3), 2 * limit)
+                activations = extrapolated(of_two, of_three, pass_size)
     except TooLarge:
         raise
     except Exception:  # a task whose loss needs a trainer is not measured
-        return
-    if autocast_type(cell.train) is not None:
-        per_sample /= 2
+        return bool(asked)
 
-    needed = pass_size * per_sample
+    on_an_unseen_gpu = memory is not None and cell.task.train.device == "cuda"
+    room = USUAL_GPU_MEMORY if on_an_unseen_gpu else available
+    recomputes = needs_recomputing(model, activations, room) if asked is None else asked
+    needed = activations.kept(recomputes)
     for weight in model.parameters():
         needed += weight.numel() * (BYTES_PER_TRAINED_WEIGHT if weight.requires_grad else BYTES_PER_FROZEN_WEIGHT)
     if needed > available:
@@ -92,27 +105,13 @@ def check_pass_size(cell: Cell, model: Task, info: DataInfo, memory: int | None)
             f"a pass of {pass_size:,} samples needs at least {_in_gb(needed)} of memory, "
             f"and there are {_in_gb(available)}; {advice}"
         )
+    return recomputes
 
 
-def activation_bytes(model: Task, info: DataInfo, samples: int, limit: float) -> int:
-    """Return the bytes that a float32 forward pass saves for its gradients. The pass stops once it is past `limit`."""
+def _copies_of_a_sample(model: Task, info: DataInfo, count: int) -> Any:
     data = model.Data(model.settings, info, 0)
     train = Transformed(info.splits["train"], data)
-    batch = data.collate([train[Draw(0, 0, 0)] for _ in range(samples)])
-    weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
-    saved: dict[int, int] = {}
-
-    def count(tensor: Tensor) -> Tensor:
-        storage = tensor.untyped_storage()
-        if storage.data_ptr() not in weights:
-            saved[storage.data_ptr()] = storage.nbytes()
-        if sum(saved.values()) > limit:
-            raise StopIteration
-        return tensor.detach()
-
-    with contextlib.suppress(StopIteration), torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        model.train().loss(model.transfer_batch_to_device(batch, model.device, 0))
-    return sum(saved.values())
+    return data.collate([train[Draw(0, 0, 0)] for _ in range(count)])
 
 
 def is_out_of_memory(error: Exception) -> bool:

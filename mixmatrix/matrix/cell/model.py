@@ -11,6 +11,7 @@ from torch import nn
 
 from mixmatrix.devices import switch_off_tf32
 from mixmatrix.errors import UsageError, one_line
+from mixmatrix.matrix.cell.recompute import recompute_mixers
 from mixmatrix.matrix.plan.cells import Cell
 from mixmatrix.registry.catalog import Plugin
 from mixmatrix.registry.checks.under_test import Case
@@ -41,6 +42,8 @@ def build_model(cell: Cell, debug: bool) -> tuple[Task, DataInfo]:
     if model.settings.train.fit_steps and not is_pretrained:
         raise UsageError("train.fit_steps distils a pretrained model's attention, and needs model.pretrained")
     fill_slots(model, pattern, cell.seed)
+    if model.settings.train.recompute_mixers:
+        recompute_mixers(model)
     switch_off_tf32()
     return model, info
 

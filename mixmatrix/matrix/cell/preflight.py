@@ -9,6 +9,7 @@ from torch import nn
 
 from mixmatrix.devices import autocast_type, open_device, using_threads
 from mixmatrix.errors import Unsupported
+from mixmatrix.matrix.cell import recompute
 from mixmatrix.matrix.cell.budget import TOLERANCE, Match, match_budget
 from mixmatrix.matrix.cell.checkpoint import unwrapped
 from mixmatrix.matrix.cell.memory import TooLarge, build_within_memory, check_pass_size
@@ -43,7 +44,7 @@ def preflight(cell: Cell, debug: bool, cores: int, memory: int | None, emit: Emi
             cell = cell.with_changes(changes)
             model, info = build_within_memory(cell, debug, memory)
             surveyed = survey(model.to(device), info)
-            check_pass_size(cell, model, info, memory)
+            recomputes = check_pass_size(cell, model, info, memory)
         except Unsupported as error:
             return PreflightResult(failure=Outcome("unsupported", str(error)))
         except TooLarge as error:
@@ -60,10 +61,10 @@ def preflight(cell: Cell, debug: bool, cores: int, memory: int | None, emit: Emi
     return PreflightResult(
         metrics=surveyed.costs | ({"cost/mismatch": match.mismatch} if match else {}),
         marks=tuple(marks),
-        bridges=tuple(bridges_in_use(model, exact=True)),
+        bridges=(*bridges_in_use(model, exact=True), *([recompute.NOTE] if recomputes else [])),
         needs=tuple(dict.fromkeys(needs)),
         notes=(f"MACs are unknown: {surveyed.why_no_macs}",) if surveyed.why_no_macs else (),
-        changes=changes,
+        changes={**changes, recompute.SETTING: True} if recomputes else changes,
         implementation=surveyed.implementation,
         shapes=short_hash([[tuple(weight.shape) for weight in slot.parameters()] for slot in mixers]),
         depends_on_pass_size=depends_on_pass_size,

@@ -27,7 +27,7 @@ DATA_SET = "data"  # the key by which a column names its data, where its task ha
 # These say where and how fast a cell runs, which fold it is, or where its data lies. They do not keep runs apart.
 OUTSIDE_THE_IDENTITY = {
     "data": {"path", "sample", "sample_version", "workers", "fold", "zero_shot"},
-    "train": {"device", "devices", "nodes", "threads", "checkpoint_seconds"},
+    "train": {"device", "devices", "nodes", "threads", "checkpoint_seconds", "recompute_mixers"},
 }
 
 Pair = tuple[str, str]  # a column and a mixer's label, which all seeds and folds of the two share
