@@ -14,6 +14,7 @@ SLAB = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 24
 MIN_TAPS = 81
 MIN_PIXELS = 196
 MIN_VALUES = 2**19
+FEW_TAPS = 4
 
 
 def depthwise_conv2d(
@@ -87,6 +88,9 @@ class _FoldedGradient(torch.autograd.Function):
 def _filter_gradient(x: Tensor, dy: Tensor, padding: list[int]) -> Tensor:
     """Return the filters' gradient. All samples' channels are put side by side, and each is filtered with its dy."""
     B, C, H, W = x.shape
+    taps = W - dy.shape[3] + 1
+    if H == 1 and not any(padding) and taps <= FEW_TAPS:  # a short causal filter is quicker tap by tap
+        return torch.stack([(x.narrow(3, tap, dy.shape[3]) * dy).sum((0, 3)) for tap in range(taps)], dim=-1)[:, None]
     folded = x.permute(2, 3, 0, 1).reshape(1, H, W, B * C).movedim(-1, 1)
     dw = F.conv2d(folded, dy.flatten(0, 1)[:, None], padding=padding, groups=B * C)  # [1, B C, h, w]
     return dw.reshape(B, C, 1, *dw.shape[2:]).sum(0)

@@ -13,7 +13,7 @@ from mixmatrix.mixers.ops.decay import decay_between, decayed_by_channel, in_bin
 from mixmatrix.mixers.ops.scan import scan
 from mixmatrix.mixers.ops.tokens import in_chunks
 
-CHUNK = 64  # a power of two
+CHUNK = 32  # a power of two
 
 
 def head_decayed_attention(q: Tensor, k: Tensor, v: Tensor, g: Tensor, S: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -16,7 +16,7 @@ from mixmatrix.mixers.ops.decay import decay_between, decayed_by_channel, in_bin
 from mixmatrix.mixers.ops.precision import upcast
 from mixmatrix.mixers.ops.tokens import in_chunks
 
-CHUNK = 64  # a power of two
+CHUNK = 32  # a power of two
 
 
 class _Chunks(NamedTuple):
@@ -76,18 +76,20 @@ def channel_gated_delta_rule(
 
 
 def _chunk_by_chunk(chunks: _Chunks, v: Tensor, beta: Tensor, S: Tensor | None) -> tuple[Tensor, Tensor]:
-    d_k, d_v = chunks.queries.shape[-1], v.shape[-1]
-    S = v.new_zeros(*v.shape[:2], d_k, d_v) if S is None else S
+    B, H, _, size, d_k = chunks.queries.shape
+    S = v.new_zeros(B, H, d_k, v.shape[-1]) if S is None else S
 
-    # Solve for the updates, which are U = u - w @ S in terms of the S before the chunk.
-    right_side = beta * torch.cat([v, chunks.reading_keys], dim=-1)
-    solved = torch.linalg.solve_triangular(chunks.overlaps, right_side, upper=False, unitriangular=True)
-    u, w = solved.split([d_v, d_k], dim=-1)
+    # A chunk's updates are U = T @ errors, where the errors are what the S before the chunk gets wrong about v.
+    identity = torch.eye(size, dtype=v.dtype, device=v.device)
+    T = torch.linalg.solve_triangular(chunks.overlaps, identity, upper=False, unitriangular=True) * beta.mT
 
-    outputs = []
-    by_chunk = [term.unbind(2) for term in (u, w, chunks.queries, chunks.scores, chunks.writing_keys, chunks.decay)]
-    for u_c, w_c, queries_c, scores_c, keys_c, decay_c in zip(*by_chunk, strict=True):
-        U = u_c - w_c @ S
-        outputs.append(queries_c @ S + scores_c @ U)
-        S = decay_c * S + keys_c @ U
-    return torch.cat(outputs, dim=2), S
+    states, errors = [], []
+    S = S.flatten(0, 1)
+    terms = (v, -chunks.reading_keys, chunks.writing_keys @ T, chunks.decay)
+    for v_c, minus_keys_c, writing_c, decay_c in zip(*(term.flatten(0, 1).unbind(1) for term in terms), strict=True):
+        states.append(S)
+        errors.append(torch.baddbmm(v_c, minus_keys_c, S))
+        S = torch.baddbmm(decay_c * S, writing_c, errors[-1])
+    S_before, all_errors = (torch.stack(parts, dim=1).unflatten(0, (B, H)) for parts in (states, errors))
+    o = chunks.queries @ S_before + (chunks.scores @ T) @ all_errors
+    return o.flatten(2, 3), S.unflatten(0, (B, H))

@@ -54,4 +54,4 @@ def in_chunks(heads: Tensor, size: int, fill: float = 0) -> Tensor:
     size = min(size, N)
     if N % size:
         heads = F.pad(heads, (0, 0, 0, -N % size), value=fill)
-    return heads.unflatten(2, (-(-N // size), size))
+    return heads.contiguous().unflatten(2, (-(-N // size), size))  # or every matrix product would copy it
