@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from mixmatrix.errors import UsageError
 from mixmatrix.mixers.base import Capabilities, State
-from mixmatrix.mixers.fast.cache_buffer import appended
-from mixmatrix.mixers.fast.tuned import runs_eagerly
+from mixmatrix.mixers.fast.cache_buffer import appended, has_no_padding, note_no_padding
 from mixmatrix.mixers.layout import PLAIN, Layout
 from mixmatrix.mixers.ops.masks import readable
 from mixmatrix.mixers.ops.precision import upcast
@@ -102,12 +101,14 @@ class Attention(Projected):
     ) -> tuple[Tensor, KeyValueCache]:
         new = KeyValueCache(k, v, real_tokens(x, layout.keep).clone())  # the caller may reuse its mask
         if past is None:
+            note_no_padding(new.keep, layout.keep, None)
             return self.attend(q, k, v, x, layout), new
 
         B, N, _ = x.shape
         cache = KeyValueCache(appended(past.keys, k, 2), appended(past.values, v, 2), appended(past.keep, new.keep, 1))
+        note_no_padding(cache.keep, layout.keep, past.keep)
         reads_all = N == 1 or (self.site.causal == "block" and (layout.block or N) >= N)
-        if reads_all and runs_eagerly() and cache.keep.all():  # the fastest kernels take no mask
+        if reads_all and has_no_padding(cache.keep, True):  # the fastest kernels take no mask
             return self.out(merge(self.read(q, cache.keys, cache.values, None))), cache
 
         # The kernel's own causal flag aligns to the first key, which is wrong against a longer cache.

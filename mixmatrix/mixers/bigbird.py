@@ -14,8 +14,7 @@ from torch import Tensor
 from mixmatrix.errors import UsageError
 from mixmatrix.mixers.attention import Attention, same_as_attention
 from mixmatrix.mixers.base import Capabilities, State
-from mixmatrix.mixers.fast.cache_buffer import appended
-from mixmatrix.mixers.fast.tuned import runs_eagerly
+from mixmatrix.mixers.fast.cache_buffer import appended, has_no_padding, note_no_padding
 from mixmatrix.mixers.layout import Layout
 from mixmatrix.mixers.ops.ordered import Ordered
 from mixmatrix.mixers.ops.projections import merge
@@ -62,8 +61,10 @@ class BigBird(Ordered, Attention):
         new = real_tokens(x, layout.keep).sum(1)
         if state:
             k, v = _extended(state.keys, k, state.seen), _extended(state.values, v, state.seen)
-            o = self.read_blocks(q, k, v, state.seen + new, state.seen)
-            return self.out(merge(o)), Cache(k, v, state.seen + new)
+            seen = state.seen + new
+            note_no_padding(seen, layout.keep, state.seen)
+            return self.out(merge(self.read_blocks(q, k, v, seen, state.seen))), Cache(k, v, seen)
+        note_no_padding(new, layout.keep, None)
         if self.whole >= N:
             return self.attend(q, k, v, x, layout), Cache(k, v, new)
 
@@ -130,7 +131,7 @@ class BigBird(Ordered, Attention):
 
 def _extended(cache: Tensor, new: Tensor, seen: Tensor) -> Tensor:
     """Return the cache with `new` straight after each sample's `seen` [B] real tokens."""
-    if runs_eagerly() and (seen == cache.shape[2]).all():
+    if has_no_padding(seen, cache.shape[2]):
         return appended(cache, new, 2)
     index = seen[:, None] + torch.arange(new.shape[2], device=new.device)
     return _scatter(F.pad(cache, (0, 0, 0, new.shape[2])), index, new)
