@@ -4,7 +4,7 @@ PYTEST = pytest -n 2 --dist loadfile
 # nuscenes-devkit is the tests' reference scorer. With its own pins it would downgrade NumPy.
 DEVKIT := --no-deps nuscenes-devkit==1.2.0
 
-.PHONY: demo study test hub long faults cluster lowest newest lint docs site install dev
+.PHONY: demo study test hub long faults cluster fla lowest newest lint docs site install dev
 
 demo: install
 	$(BIN)/mixmatrix run
@@ -30,6 +30,11 @@ faults: dev
 cluster: dev
 	$(BIN)/pip install psycopg2-binary
 	unshare --net --pid --fork --kill-child --mount-proc $(BIN)/pytest -s tests/matrix/executors/on_slurm.py
+
+# fla goes into a folder of its own, so that the other tests compare with transformers' plain layers.
+fla: dev
+	$(BIN)/pip install --no-deps --upgrade --target build/fla fla-core==0.6.2 einops
+	PYTHONPATH=build/fla $(BIN)/pytest tests/mixers/fast/with_fla.py
 
 # The tests of `make test` at the lowest and the newest torch and MLflow that pyproject.toml accepts.
 lowest: VERSIONS = torch==2.11.0 mlflow==3.18.0

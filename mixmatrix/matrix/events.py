@@ -40,6 +40,7 @@ class Outcome(Result):
     metrics: dict[str, float] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     hardware: str = ""
+    kernels: str = ""  # those that the mixers asked for, and whether they ran
     bad_usage: bool = False  # the cause is in the user's matrix, and not in a mixer
     stopped: bool = False  # the cell was asked to stop, and can resume
 

@@ -24,7 +24,7 @@ from mixmatrix.mixers.ops.matrix_memory import (
     split_heads,
 )
 from mixmatrix.mixers.ops.ordered import Ordered
-from mixmatrix.mixers.ops.precision import full_precision, upcast
+from mixmatrix.mixers.ops.precision import upcast
 from mixmatrix.mixers.ops.selective import timestep_bias
 from mixmatrix.mixers.ops.tokens import drop_padding
 from mixmatrix.mixers.site import Site
@@ -33,8 +33,8 @@ from mixmatrix.mixers.site import Site
 class DeltaProduct(Ordered):
     """Gated DeltaNet's memory, which each token updates several times. Two reflections can rotate it.
 
-    The defaults are those of the authors' layer, which the paper calls Gated DeltaProduct. It runs in plain PyTorch, as
-    the delta rule on a sequence that is `householders` times as long.
+    The defaults are those of the authors' layer, which the paper calls Gated DeltaProduct. It runs as Gated DeltaNet's
+    rule, or its kernel, on a sequence that is `householders` times as long.
 
     Args:
         householders: the updates that a token makes, n_h. Each has its own key, value and beta.
@@ -90,8 +90,7 @@ class DeltaProduct(Ordered):
         q = F.pad(q, ((n_h - 1) * q.shape[-1], 0))
         q, k, v, beta, g = (part.unflatten(-1, (n_h, -1)).flatten(1, 2) for part in (q, k, v, beta, g))
         q, k, v = (split_heads(part, H) for part in (q, k, v))
-        with full_precision(x):
-            o, S = gated_delta_rule(unit_length(q), unit_length(k), v, beta.mT, g.mT, S)
+        o, S = gated_delta_rule(unit_length(q), unit_length(k), v, beta.mT, g.mT, S)
         y = merge_normalised(o[:, :, n_h - 1 :: n_h], self.gain) * F.silu(self.gate(x))
         return self.out(y.to(x.dtype)), (past, S)
 

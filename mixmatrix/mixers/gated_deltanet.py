@@ -23,7 +23,7 @@ from mixmatrix.mixers.ops.matrix_memory import (
     split_heads,
 )
 from mixmatrix.mixers.ops.ordered import Ordered
-from mixmatrix.mixers.ops.precision import full_precision, upcast
+from mixmatrix.mixers.ops.precision import upcast
 from mixmatrix.mixers.ops.selective import timestep_bias
 from mixmatrix.mixers.ops.tokens import drop_padding
 from mixmatrix.mixers.site import Site
@@ -32,7 +32,7 @@ from mixmatrix.mixers.site import Site
 class GatedDeltaNet(Ordered):
     """A matrix memory that fades, and in which a key's old value is replaced and not added to.
 
-    It runs in chunks in plain PyTorch, which is slower than the authors' kernel.
+    It runs in chunks in plain PyTorch or, on CUDA with the extra `fla`, in the authors' kernel.
 
     Args:
         key_share: the keys' width over all heads, as a share of the model's; values are twice as wide.
@@ -67,8 +67,7 @@ class GatedDeltaNet(Ordered):
         q, k = unit_length(q), unit_length(k)
         beta = write_strength(self.write(x), self.negative_eigenvalues)
         g = upcast(self.A_log).exp() * minus_timestep(self.forget(x), self.dt_bias)
-        with full_precision(x):
-            o, S = gated_delta_rule(q, k, v, drop_padding(beta, layout.keep).mT, drop_padding(g, layout.keep).mT, S)
+        o, S = gated_delta_rule(q, k, v, drop_padding(beta, layout.keep).mT, drop_padding(g, layout.keep).mT, S)
         y = merge_normalised(o, self.gain) * F.silu(self.gate(x))
         return self.out(y.to(x.dtype)), (past, S)
 

@@ -17,7 +17,7 @@ from mixmatrix.mixers.ops.decayed_attention import channel_decayed_attention
 from mixmatrix.mixers.ops.kernel_form import kernel_sums
 from mixmatrix.mixers.ops.matrix_memory import draw_small_weights, key_width, low_rank, merge_normalised, split_heads
 from mixmatrix.mixers.ops.ordered import Ordered
-from mixmatrix.mixers.ops.precision import full_precision, upcast
+from mixmatrix.mixers.ops.precision import upcast
 from mixmatrix.mixers.ops.tokens import drop_padding
 from mixmatrix.mixers.site import Site
 
@@ -29,7 +29,7 @@ class GLA(Ordered):
     """Linear attention in which each token chooses how fast each channel of the keys fades.
 
     As in the authors' code, the norm is an RMS norm and the output gate has no bias; the paper writes a layer norm and
-    a bias. It runs in chunks in plain PyTorch, not in their kernel.
+    a bias. It runs in chunks in plain PyTorch or, on CUDA with the extra `fla` and with `decay`, in their kernel.
 
     Args:
         key_share: the keys' width over all heads, as a share of the model's; values have the model's width.
@@ -60,8 +60,7 @@ class GLA(Ordered):
             o, S = kernel_sums(q, k, v, layout, causal=True, past=S)
         else:
             log_alpha = drop_padding(F.logsigmoid(upcast(self.forget(x))) / TEMPERATURE, layout.keep)
-            with full_precision(x):
-                o, S = channel_decayed_attention(q, k, v, split_heads(log_alpha, H), S)
+            o, S = channel_decayed_attention(q, k, v, split_heads(log_alpha, H), S)
         y = merge_normalised(o, self.gain) * F.silu(self.gate(x))
         return self.out(y.to(x.dtype)), (S,)
 

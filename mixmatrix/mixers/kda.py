@@ -24,7 +24,7 @@ from mixmatrix.mixers.ops.matrix_memory import (
     split_heads,
 )
 from mixmatrix.mixers.ops.ordered import Ordered
-from mixmatrix.mixers.ops.precision import full_precision, upcast
+from mixmatrix.mixers.ops.precision import upcast
 from mixmatrix.mixers.ops.selective import timestep_bias
 from mixmatrix.mixers.ops.tokens import drop_padding
 from mixmatrix.mixers.site import Site
@@ -33,8 +33,8 @@ from mixmatrix.mixers.site import Site
 class KDA(Ordered):
     """Gated DeltaNet's memory, in which each channel of the keys fades at its own rate.
 
-    It runs in chunks in plain PyTorch, not in the authors' kernel. Their model has full attention in every fourth
-    layer; this mixer is the other three.
+    It runs in chunks in plain PyTorch or, on CUDA with the extra `fla`, in the authors' kernel. Their model has full
+    attention in every fourth layer; this mixer is the other three.
 
     Args:
         key_share: the keys' width over all heads, as a share of the model's; values are as wide.
@@ -68,8 +68,7 @@ class KDA(Ordered):
         beta = drop_padding(write_strength(self.write(x), self.negative_eigenvalues), layout.keep)
         minus_dt = drop_padding(minus_timestep(self.forget(x), self.dt_bias), layout.keep)
         g = upcast(self.A_log).exp()[:, None, None] * split_heads(minus_dt, H)
-        with full_precision(x):
-            o, S = channel_gated_delta_rule(unit_length(q), unit_length(k), v, beta.mT, g, S)
+        o, S = channel_gated_delta_rule(unit_length(q), unit_length(k), v, beta.mT, g, S)
         y = merge_normalised(o, self.gain) * self.gate(x).sigmoid()
         return self.out(y.to(x.dtype)), (past, S)
 

@@ -20,7 +20,7 @@ from mixmatrix.mixers.ops.convolution import TokenConvolution
 from mixmatrix.mixers.ops.decayed_attention import head_decayed_attention
 from mixmatrix.mixers.ops.matrix_memory import minus_timestep, split_heads
 from mixmatrix.mixers.ops.ordered import Ordered
-from mixmatrix.mixers.ops.precision import full_precision, upcast
+from mixmatrix.mixers.ops.precision import upcast
 from mixmatrix.mixers.ops.projections import merge
 from mixmatrix.mixers.ops.selective import timestep_bias
 from mixmatrix.mixers.ops.tokens import drop_padding
@@ -30,8 +30,9 @@ from mixmatrix.mixers.site import Site
 class Mamba2(Ordered):
     """Mamba with one decay for each head, which makes it a linear attention with queries C and keys B.
 
-    Its heads are as wide as the site's, so it has `expand` times as many. It runs in chunks in plain PyTorch, not in
-    the authors' kernel. Their models have no MLP between the layers; here the task's blocks keep theirs.
+    Its heads are as wide as the site's, so it has `expand` times as many. It runs in chunks in plain PyTorch or, on
+    CUDA with the extra `fla`, in that library's kernel. The authors' models have no MLP between the layers; here the
+    task's blocks keep theirs.
 
     Args:
         expand: the inner width, as a multiple of the model's.
@@ -66,8 +67,7 @@ class Mamba2(Ordered):
         inner = split_heads(inner, self.heads)
         dt = drop_padding(-minus_timestep(e, self.dt_bias), layout.keep).mT  # at 0 the state stands still
         g = -upcast(self.A_log).exp()[:, None] * dt
-        with full_precision(x):
-            o, S = head_decayed_attention(C[:, None], B[:, None], dt[..., None] * inner, g, S)
+        o, S = head_decayed_attention(C[:, None], B[:, None], dt[..., None] * inner, g, S)
         y = merge(o + self.skip[:, None, None] * inner) * F.silu(z)
         y = y / (y.detach().abs().amax(-1, keepdim=True) / 1e12).clamp(min=1)  # y grows as x^5, so y^2 could overflow
         y = F.rms_norm(y, y.shape[-1:], upcast(self.gain), eps=1e-5)

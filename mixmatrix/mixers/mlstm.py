@@ -20,7 +20,7 @@ from mixmatrix.mixers.needs import TrainingNeeds
 from mixmatrix.mixers.ops.decayed_attention import head_decayed_attention
 from mixmatrix.mixers.ops.matrix_memory import key_width, split_heads
 from mixmatrix.mixers.ops.ordered import Ordered
-from mixmatrix.mixers.ops.precision import full_precision, upcast
+from mixmatrix.mixers.ops.precision import upcast
 from mixmatrix.mixers.ops.projections import merge
 from mixmatrix.mixers.ops.tokens import drop_padding
 from mixmatrix.mixers.site import Site
@@ -33,7 +33,7 @@ class MLSTM(Ordered):
 
     This is the authors' later layer, which is made for a block with an MLP, and has no convolution or up-projection.
     Its cap keeps the input gate below exp(15), and the cell is in float32, so the paper's stabiliser is not needed. It
-    runs in chunks in plain PyTorch, not in the authors' kernel.
+    runs in chunks in plain PyTorch or, on CUDA with the extra `fla`, in that library's kernel for linear attention.
 
     Args:
         key_share: the keys' width over all heads, as a share of the model's; values have the model's width.
@@ -63,8 +63,7 @@ class MLSTM(Ordered):
         v = F.pad(v, (0, 1), value=1)  # the last column of C is then n
         i = drop_padding(_capped(self.write(x)).exp(), layout.keep).mT
         log_f = drop_padding(F.logsigmoid(_capped(self.forget(x))), layout.keep).mT
-        with full_precision(x):
-            o, C = head_decayed_attention(q * q.shape[-1] ** -0.5, i[..., None] * k, v, log_f, C)
+        o, C = head_decayed_attention(q * q.shape[-1] ** -0.5, i[..., None] * k, v, log_f, C)
         read, weight = o.split([o.shape[-1] - 1, 1], dim=-1)
         h = read / weight.abs().clamp(min=1)
         y = merge(F.layer_norm(h, h.shape[-1:], eps=1e-6)) * self.gain * self.gate(x).sigmoid()

@@ -6,7 +6,6 @@ H_t = mean of f_j                             over the tokens j that t may read
 Y_t = L_o(hardsigmoid(L_s(X_t)) * H_t)
 """
 
-import os
 from dataclasses import replace
 
 import torch
@@ -15,8 +14,9 @@ from torch import Tensor, nn
 
 from mixmatrix.errors import Unsupported, UsageError
 from mixmatrix.mixers.base import Capabilities, Mixer, State
+from mixmatrix.mixers.fast.kernels import kernel_may_serve, runs_triton
 from mixmatrix.mixers.fast.pom_tiles import mix_in_tiles
-from mixmatrix.mixers.fast.tuned import is_bare_linear, runs_eagerly, tuned_for
+from mixmatrix.mixers.fast.tuned import is_bare_linear, tuned_for
 from mixmatrix.mixers.layout import PLAIN, Layout
 from mixmatrix.mixers.ops.grouped import grouped_linear
 from mixmatrix.mixers.ops.means import token_sums
@@ -91,7 +91,7 @@ class PoM(Mixer):
             nn.init.zeros_(self.select.bias)
 
     def forward(self, x: Tensor, layout: Layout = PLAIN) -> Tensor:
-        if self.triton and runs_eagerly() and x.dtype != torch.float64 and len(x):
+        if self.triton and kernel_may_serve(x):
             return self.forward_with_triton(x, layout)
         if self.can_use_tiles(x, layout):
             return mix_in_tiles(self, x, layout, None)[0]
@@ -108,12 +108,7 @@ class PoM(Mixer):
     def features(self, x: Tensor, layout: Layout, seen: Tensor | None = None) -> Tensor:
         """Return the features f [B, M, F], in float32 or wider."""
         context, keep = sources(x, layout)
-        u = upcast(F.leaky_relu(self.feature(context), 0.01).clamp(-0.1, 6.0))  # ONNX needs bounds of one type
-        *lower, highest = self.alpha.T.contiguous()
-        f = highest * u
-        for alpha in reversed(lower):  # Horner's rule
-            f = (f + alpha) * u
-        return self.apply_rotary(f, keep, layout, seen)
+        return self.apply_rotary(polynomial(self.feature(context), self.alpha), keep, layout, seen)
 
     def read(self, mean: Tensor, x: Tensor, layout: Layout, seen: Tensor | None = None) -> Tensor:
         """Gate the mean H with the tokens x, and project the result."""
@@ -142,12 +137,22 @@ class PoM(Mixer):
         return is_supported and all(map(is_bare_linear, layers)) and self.select.out_features == self.width
 
     def forward_with_triton(self, x: Tensor, layout: Layout) -> Tensor:
-        if not x.is_cuda and os.environ.get("TRITON_INTERPRET") != "1":
+        if not runs_triton(x):
             raise Unsupported(f"pom with triton=true needs CUDA, and its tokens are on {x.device.type}")
         from mixmatrix.mixers.fast.pom_triton import gated_means
 
         z, g = self.feature(sources(x, layout)[0]), self.select(drop_padding(x, layout.keep))
-        return self.out(gated_means(z, g, self.alpha, layout, self.site.causal))
+        return self.out(gated_means(z, g, self.alpha, layout, self.site.causal, polynomial))
 
     def no_weight_decay(self) -> set[str]:
         return {"alpha"}  # per-channel gains
+
+
+def polynomial(z: Tensor, alpha: Tensor) -> Tensor:
+    """Return the features f of the projected tokens z [B, M, F], for coefficients alpha [F, degree]."""
+    u = upcast(F.leaky_relu(z, 0.01).clamp(-0.1, 6.0))  # ONNX needs bounds of one type
+    *lower, highest = alpha.T.contiguous()
+    f = highest * u
+    for coefficient in reversed(lower):  # Horner's rule
+        f = (f + coefficient) * u
+    return f

@@ -58,6 +58,14 @@ VARIANTS = {
 BUILT_IN = [*builtin.MIXERS, *VARIANTS]
 READ_AHEAD = {"enhanced", "focused", "sima", "vim", "pooled"}
 MEMORIES = ["gated_deltanet", "mamba2", "gla", "kda", "deltaproduct", "mlstm"]  # whose state is a matrix for each head
+KERNEL_OF = {
+    "gated_deltanet": "fla's chunk_gated_delta_rule",
+    "deltaproduct": "fla's chunk_gated_delta_rule",
+    "kda": "fla's chunk_kda",
+    "gla": "fla's chunk_gla",
+    "mamba2": "fla's chunk_simple_gla",
+    "mlstm": "fla's chunk_simple_gla",
+}
 PADDED = {"pom2024": 1e-6}  # its authors add 1e-7 to the count under a mask only
 EVERY = [*BUILT_IN, "recurrent", "pooled"]
 CAUSAL = [label for label in EVERY if label not in READ_AHEAD]

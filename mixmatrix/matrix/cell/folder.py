@@ -84,7 +84,9 @@ class CellFolder:
             return None
         saved["notes"] = tuple(saved["notes"])
         # The first release wrote more keys, which were always empty.
-        return Outcome(**{field.name: saved[field.name] for field in dataclasses.fields(Outcome)})
+        return Outcome(
+            **{key: saved[key] for key in saved.keys() & {field.name for field in dataclasses.fields(Outcome)}}
+        )
 
     def write_outcome(self, outcome: Outcome) -> None:
         """Keep the first outcome. When one node of a cell fails, the others fail after it for that reason alone."""

@@ -152,6 +152,7 @@ class RunWriter:
             NOTE_TAG: _as_code([reason, sample_warning, *notes][:_MAX_NOTE_LINES]),
             f"{TAG}notes": _json_list(notes),
             f"{TAG}hardware": outcome.hardware,
+            f"{TAG}implementation": outcome.kernels,  # the preflight saw only the plain forms
             f"{TAG}reason": reason,
             RESUMABLE: "true" if outcome.stopped else "",
             EXTRAS: task.extras if has_extras else "",

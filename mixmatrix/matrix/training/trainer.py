@@ -27,6 +27,7 @@ from mixmatrix.matrix.training.layers import LayerStatistics
 from mixmatrix.matrix.training.leaks import find_leak
 from mixmatrix.matrix.training.monitor import DistillationStages, Diverged, Monitor
 from mixmatrix.matrix.training.resume import CheckpointSaver, ResumeFile, ScoringProgress, can_resume_scoring
+from mixmatrix.mixers.fast.kernels import describe_kernels, forget_kernels
 from mixmatrix.registry.seeding import reseed
 from mixmatrix.registry.slots import blocks_of, slots_of
 from mixmatrix.retries import with_retries
@@ -48,6 +49,7 @@ def train(cell: Cell, folder: CellFolder, ranks: Ranks, cores: int, debug: bool,
     device = ranks.connect(device_of(settings))
     open_device(settings)  # after `connect`, which chooses this process's GPU
     threads = settings.threads or cores
+    forget_kernels()
     hardware = describe_hardware(settings, threads)
     if ranks.count > 1:
         hardware = f"{ranks.count} x {hardware}"
@@ -68,7 +70,7 @@ def train(cell: Cell, folder: CellFolder, ranks: Ranks, cores: int, debug: bool,
         try:
             _fit_and_score(task, data, monitor, resume_file, folder, device)
         except Diverged as error:
-            return Outcome("diverged", str(error), hardware=hardware)
+            return Outcome("diverged", str(error), hardware=hardware, kernels=describe_kernels())
         ranks.gather_metrics(task.to(device))
         if ranks.rank > 0:
             return None
@@ -89,8 +91,8 @@ def train(cell: Cell, folder: CellFolder, ranks: Ranks, cores: int, debug: bool,
         ranks.release_metrics(task)
         leak = find_leak(task, data, cell.mixer.names)
     if leak:
-        return Outcome("failed", leak, hardware=hardware)
-    return Outcome("finished", metrics=metrics, notes=tuple(notes), hardware=hardware)
+        return Outcome("failed", leak, hardware=hardware, kernels=describe_kernels())
+    return Outcome("finished", metrics=metrics, notes=tuple(notes), hardware=hardware, kernels=describe_kernels())
 
 
 def _fit_and_score(

@@ -5,6 +5,8 @@ chunk's features, the few sums are scanned, and another kernel finishes the mean
 pass is the same in reverse. Sums are in float32, and have the chunks last, [B, F, chunks], where a scan is quick.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,17 +15,45 @@ import triton
 from torch import Tensor
 
 from mixmatrix.errors import Unsupported
+from mixmatrix.mixers.fast import kernels
 from mixmatrix.mixers.fast.pom_kernels import apply_gate, features_backward, gate_backward, sum_features
 from mixmatrix.mixers.layout import Layout
 from mixmatrix.mixers.ops.masks import last_readable
+from mixmatrix.mixers.ops.means import token_sums
 from mixmatrix.mixers.ops.tokens import positions, real_tokens, source_keep
 from mixmatrix.mixers.site import Causality
 
 TOKENS, CHANNELS = 64, 64  # of a program
 
 
-def gated_means(z: Tensor, g: Tensor, alpha: Tensor, layout: Layout, causal: Causality) -> Tensor:
-    """Return hardsigmoid(g) * H, for the projections z [B, M, F] and g [B, N, F], and alpha [F, degree]."""
+def gated_means(
+    z: Tensor, g: Tensor, alpha: Tensor, layout: Layout, causal: Causality, polynomial: Callable[..., Tensor]
+) -> Tensor:
+    """Return hardsigmoid(g) * H, for the projections z [B, M, F] and g [B, N, F], and alpha [F, degree].
+
+    If the kernels differ from the plain form, whose features are `polynomial(z, alpha)`, then that form runs.
+    """
+
+    def plain(z: Tensor, g: Tensor, alpha: Tensor, layout: Layout) -> Tensor:
+        return (F.hardsigmoid(g) * token_sums(polynomial(z, alpha), g, layout, causal).mean).to(g.dtype)
+
+    def make_trial() -> kernels.Trial:
+        generator = torch.Generator(z.device).manual_seed(0)
+        draw = functools.partial(torch.randn, generator=generator, device=z.device)
+        shape = kernels.SAMPLES, kernels.TOKENS, z.shape[2]
+        padded = Layout(keep=draw(shape[:2]) < 1, block=layout.block and TOKENS + 6)
+        return kernels.Trial(
+            kernel=lambda z, g, alpha: [_with_kernels(z, g, alpha, padded, causal)],
+            plain=lambda z, g, alpha: [plain(z, g, alpha, padded)],
+            inputs=[3 * draw(shape, dtype=z.dtype), 3 * draw(shape, dtype=g.dtype), draw(alpha.shape)],
+        )
+
+    if kernels.is_trusted("pom's Triton kernels", z.dtype, (z.device, alpha.shape, causal), make_trial):
+        return _with_kernels(z, g, alpha, layout, causal)
+    return plain(z, g, alpha, layout)
+
+
+def _with_kernels(z: Tensor, g: Tensor, alpha: Tensor, layout: Layout, causal: Causality) -> Tensor:
     real = real_tokens(z, source_keep(layout)).contiguous()
     if causal:
         count = real.cumsum(1).gather(1, last_readable(g, layout, causal).expand_as(real))

@@ -9,6 +9,7 @@ A token with g = 0 and v = 0 leaves S as it is.
 import torch
 from torch import Tensor
 
+from mixmatrix.mixers.fast import fla_kernels
 from mixmatrix.mixers.ops.decay import decay_between, decayed_by_channel, in_binary_chunks
 from mixmatrix.mixers.ops.scan import scan
 from mixmatrix.mixers.ops.tokens import in_chunks
@@ -16,6 +17,7 @@ from mixmatrix.mixers.ops.tokens import in_chunks
 CHUNK = 32  # a power of two
 
 
+@fla_kernels.SIMPLE_GLA.stands_in_for
 def head_decayed_attention(q: Tensor, k: Tensor, v: Tensor, g: Tensor, S: Tensor | None) -> tuple[Tensor, Tensor]:
     """Run it with one decay for each head, g [B, H, N]. Heads may share their q and k, as [B, 1, N, d_k]."""
     N = q.shape[2]
@@ -28,6 +30,7 @@ def head_decayed_attention(q: Tensor, k: Tensor, v: Tensor, g: Tensor, S: Tensor
     return o.flatten(2, 3)[:, :, :N], S
 
 
+@fla_kernels.GLA.stands_in_for
 def channel_decayed_attention(q: Tensor, k: Tensor, v: Tensor, g: Tensor, S: Tensor | None) -> tuple[Tensor, Tensor]:
     """Run it with one decay for each channel of the keys, g [B, H, N, d_k]."""
     N = q.shape[2]

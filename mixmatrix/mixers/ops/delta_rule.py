@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mixmatrix.mixers.fast import fla_kernels
 from mixmatrix.mixers.ops.decay import decay_between, decayed_by_channel, in_binary_chunks
 from mixmatrix.mixers.ops.precision import upcast
 from mixmatrix.mixers.ops.tokens import in_chunks
@@ -41,6 +42,7 @@ def unit_length(heads: Tensor) -> Tensor:
     return heads * (heads.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
 
 
+@fla_kernels.GATED_DELTA_RULE.stands_in_for
 def gated_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, beta: Tensor, g: Tensor, S: Tensor | None
 ) -> tuple[Tensor, Tensor]:
@@ -61,6 +63,7 @@ def gated_delta_rule(
     return o[:, :, :N], S
 
 
+@fla_kernels.KDA.stands_in_for
 def channel_gated_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, beta: Tensor, g: Tensor, S: Tensor | None
 ) -> tuple[Tensor, Tensor]:

@@ -21,7 +21,9 @@ def cases(*arguments, **environment):
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float16", 0.05)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float32", 1e-5), pytest.param("float16", 0.05, marks=pytest.mark.long)]
+)
 def test_outputs_and_gradients_are_the_plain_forms(dtype, tolerance):
     """On the GPU if there is one. The interpreter has no true bfloat16."""
     gaps = cases("cuda", dtype) if torch.cuda.is_available() else cases("cpu", dtype, TRITON_INTERPRET="1")
