@@ -3,8 +3,9 @@
 import re
 
 import pytest
-from helpers.commands import invoke
+from typer.testing import CliRunner
 
+from mixmatrix.cli.main import app
 from mixmatrix.matrix.progress import OVERHEAD_SECONDS, TimeLeft
 from mixmatrix.matrix.store.connection import Store
 from mixmatrix.matrix.store.records import read_records
@@ -18,7 +19,7 @@ class Slow(torch.nn.Linear):
         super().__init__(dim, dim)
 
     def forward(self, x):
-        time.sleep(0.01)
+        time.sleep(0.03)
         return super().forward(x)
 """
 
@@ -40,7 +41,8 @@ def test_the_time_left_is_corrected_by_the_cells_that_have_finished():
 def test_the_quickest_task_is_compared_first_and_reports_keep_the_given_order(write):
     write("slow.py", SLOW)
     steps = "--set text.train.steps=100 --set recall.train.steps=2"
-    done = invoke(f"run --preset smoke --tasks text,recall --mixers identity,slow --plugin slow.py --jobs 1 {steps}")
+    line = f"run --preset smoke --tasks text,recall --mixers identity,slow --plugin slow.py --jobs 1 {steps}"
+    done = CliRunner().invoke(app, line, catch_exceptions=False)
     ended = re.findall(r"\[\d/4\] (\w+/\w+)", done.stderr)
     assert ended == ["recall/slow", "recall/identity", "text/slow", "text/identity"]
     assert re.search(r"about \d+ s left, judging by", done.stderr)
