@@ -4,7 +4,7 @@ PYTEST = pytest -n 2 --dist loadfile
 # nuscenes-devkit is the tests' reference scorer. With its own pins it would downgrade NumPy.
 DEVKIT := --no-deps nuscenes-devkit==1.2.0
 
-.PHONY: demo study test hub long faults cluster fla lowest newest lint docs site install dev
+.PHONY: demo study gpu test hub long faults cluster fla lowest newest lint docs site install dev
 
 demo: install
 	$(BIN)/mixmatrix run
@@ -14,6 +14,10 @@ study: install
 	$(BIN)/mixmatrix audit text/plga/0 --name study || [ $$? = 1 ]  # a verdict other than safe is a result too
 	$(BIN)/mixmatrix report --name study -o mixmatrix-runs/study.json
 	$(BIN)/python studies/plot.py mixmatrix-runs/study.json mixmatrix-runs/study.png
+
+# This installs nothing, so that it runs on a machine with no network. See docs/gpu.md.
+gpu:
+	PYTHONPATH=$(CURDIR):$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) -m mixmatrix.gpu $(FLAGS)
 
 test: dev
 	HF_HUB_OFFLINE=1 $(BIN)/$(PYTEST) -m "not long and not hub"

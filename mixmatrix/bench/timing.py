@@ -19,6 +19,7 @@ from mixmatrix.devices import DeviceSettings, clock, describe_hardware, open_dev
 from mixmatrix.errors import Unsupported, UsageError
 from mixmatrix.matrix.events import Emit, Event, Outcome
 from mixmatrix.matrix.processes import outcome_of_error
+from mixmatrix.mixers.fast.kernels import describe_kernels, forget_kernels
 
 MIN_TIMING_SECONDS = 0.02  # one timing repeats a pass until it lasts this long
 WARM_UP_SECONDS = 0.2
@@ -83,12 +84,17 @@ def time_cases(cases: Sequence[Case], mode: str, conditions: Conditions, emit: E
         # Build each case, warm it up, and measure its memory.
         for case in cases:
             with running(case.label):
+                forget_kernels()
                 workload = case.workload(mode, train)
                 ready[case.label] = workload, _warm_up(workload, device, train.compile)
                 memory, kernels = observe(workload.prepare(), device)
                 if memory is not None:
                     memory += workload.state_bytes
-                marks = (*workload.marks, *(f"runs {kernel}" for kernel in kernels))
+                marks = (
+                    *workload.marks,
+                    *(f"runs {kernel}" for kernel in kernels),
+                    *filter(None, [describe_kernels()]),
+                )
                 point = points[case.label]
                 points[case.label] = replace(point, tokens=workload.tokens, marks=marks, memory=memory)
 

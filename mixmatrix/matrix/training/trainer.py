@@ -35,7 +35,7 @@ from mixmatrix.tasks.base import NonFiniteGradient, Task
 from mixmatrix.tasks.common.batches import Share
 from mixmatrix.tasks.data import DataInfo, TaskData, without_the_scored_split
 
-_PRECISIONS: dict[Any, Any] = {None: "32-true", torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
+PRECISIONS: dict[Any, Any] = {None: "32-true", torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
 
 
 def train(cell: Cell, folder: CellFolder, ranks: Ranks, cores: int, debug: bool, emit: Emit) -> Outcome | None:
@@ -113,7 +113,7 @@ def _fit_and_score(
     trainer = Trainer(
         accelerator=device.type,
         **ranks.trainer_arguments(resume_file),
-        precision=_PRECISIONS[autocast_type(settings)],
+        precision=PRECISIONS[autocast_type(settings)],
         max_steps=steps,
         accumulate_grad_batches=monitor.passes,
         gradient_clip_val=settings.clip,

@@ -10,6 +10,7 @@ from helpers.host_waits import HostWaits
 from helpers.tasks import build_task, describe, settings_of
 from pytorch_lightning import Callback, Trainer
 
+import mixmatrix
 from mixmatrix.matrix.training.ddp import Ranks
 from mixmatrix.matrix.training.layers import LayerStatistics
 from mixmatrix.matrix.training.monitor import Diverged, Monitor
@@ -174,3 +175,30 @@ def test_a_late_check_names_the_step_and_the_layer_and_spoils_nothing(tmp_path, 
     torch.testing.assert_close(dict(task.named_parameters()), spoils.weights, rtol=0, atol=0)
     if saves:
         assert torch.load(tmp_path / "resume.pt", weights_only=False)["global_step"] == 2
+
+
+ONE_DEVICE_DIVERGES = """
+import os, torch
+from mixmatrix import Task, register_mixer
+
+@register_mixer("mine", reads_ahead=False)
+class Mine(torch.nn.Linear):
+    def __init__(self, dim):
+        super().__init__(dim, dim)
+        self.calls = 0
+        if "RANK" in os.environ:
+            Task.runs_ahead = True
+
+    def forward(self, x):
+        self.calls += self.training
+        return super().forward(x) * (torch.nan if self.calls >= 3 and os.environ.get("RANK") == "1" else 1)
+"""
+
+
+@pytest.mark.long
+def test_of_two_devices_the_one_with_the_bad_loss_names_the_layer(write):
+    write("mine.py", ONE_DEVICE_DIVERGES)
+    settings = {"train.devices": 2, "train.steps": 200}
+    [cell] = mixmatrix.run(preset="smoke", tasks="text", mixers="mine", plugins="mine.py", set=settings).itertuples()
+    assert cell.status == "diverged" and "loss was nan by step 3 of 200" in cell.reason, cell.reason
+    assert "whose output is not finite is model.decoder.blocks.0.slot" in cell.reason
