@@ -38,6 +38,7 @@ from mixmatrix.matrix.plan.settings import (
 from mixmatrix.matrix.processes import Work, run_in_processes
 from mixmatrix.registry.catalog import TASKS
 from mixmatrix.registry.plugins.versions import task_snapshot
+from mixmatrix.tasks.common.readers.labelled_images import listing_once
 from mixmatrix.tasks.data import DataInfo, without_the_scored_split
 from mixmatrix.tasks.settings import TaskSettings, TrainSettings
 
@@ -115,6 +116,7 @@ def _addressed_to(task: str, values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in {**values, **own}.items() if key in keys}
 
 
+@listing_once()
 def make_columns(variants: Sequence[Variant], matrix: Matrix, baseline: MixerConfig, scratch: Path) -> list[TaskConfig]:
     """Check each variant's data, and add the matrix's terms: its budget, its tuning and its margin."""
     tasks = {variant.task for variant in variants}

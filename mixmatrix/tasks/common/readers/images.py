@@ -4,7 +4,7 @@ import io
 import os
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -201,7 +201,7 @@ class ImageFiles(EncodedImages):
     def __init__(self, root: Path, paths: Sequence[Path]) -> None:
         self.root = root
         # The paths are one array, since each loader process would copy a million objects on touching them.
-        self.relative = np.array([os.fsencode(os.path.relpath(path, root)) for path in paths], dtype=np.bytes_)
+        self.relative = np.array([os.fsencode(name) for name in _relative_names(root, paths)], dtype=np.bytes_)
 
     def __len__(self) -> int:
         return len(self.relative)
@@ -214,7 +214,14 @@ class ImageFiles(EncodedImages):
         return os.path.join(self.root, os.fsdecode(self.relative[index]))
 
     def stamp(self) -> str:
-        return file_stamp(Path(self.name(index)) for index in range(len(self)))
+        return file_stamp(map(self.name, range(len(self))))
+
+
+def _relative_names(root: Path, paths: Sequence[Path]) -> Iterator[str]:
+    """Yield what `os.path.relpath` gives. That is slow, so it is left the paths that are not plainly below `root`."""
+    prefix = os.path.join(root, "")
+    for name in map(str, paths):
+        yield name.removeprefix(prefix) if name.startswith(prefix) and ".." not in name else os.path.relpath(name, root)
 
 
 class ImageColumn(EncodedImages):

@@ -1,7 +1,8 @@
 """Read images that have one class each, in any supported layout, as checked splits."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,8 @@ from mixmatrix.tasks.common.readers.sources import Source, locate
 from mixmatrix.tasks.common.readers.tables import open_tables
 from mixmatrix.tasks.data import DataInfo
 from mixmatrix.tasks.settings import DataSettings
+
+_described: list[dict[tuple[Source, str], DataInfo]] = []  # has an entry for each `listing_once` that is open
 
 
 class LabelledImageSettings(DataSettings):
@@ -86,6 +89,26 @@ def describe_labelled_images(
         UsageError: if the data is missing, is in no known layout, or has an image that cannot be decoded.
     """
     source = locate(data, sample_name, build_sample)
+    if not _described:
+        return _describe(source, data)
+    key = source, repr(data)
+    if key not in _described[-1]:
+        _described[-1][key] = _describe(source, data)
+    info = _described[-1][key]
+    return replace(info, splits=dict(info.splits), facts=dict(info.facts), notes=list(info.notes))
+
+
+@contextmanager
+def listing_once() -> Iterator[None]:
+    """Inside, each folder of images is listed once, however many columns use it. Afterwards a change is noticed."""
+    _described.append({})
+    try:
+        yield
+    finally:
+        _described.pop()
+
+
+def _describe(source: Source, data: LabelledImageSettings) -> DataInfo:
     notes: list[str] = []
     classes, unchecked = _read_source(source, data, notes)
 

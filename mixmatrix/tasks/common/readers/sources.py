@@ -62,7 +62,8 @@ def files_under(root: Path, suffixes: Collection[str] | None = None) -> list[Pat
     else:
         for folder, subfolders, names in os.walk(root, onerror=_refuse_unreadable, followlinks=True):
             subfolders[:] = [name for name in subfolders if not is_hidden(name)]
-            files += [Path(folder, name) for name in names if not is_hidden(name)]
+            parent = Path(folder)
+            files += [parent / name for name in names if not is_hidden(name)]
     return sorted((path for path in files if suffixes is None or path.suffix.lower() in suffixes), key=str)
 
 
