@@ -69,7 +69,8 @@ def _compare(
 ) -> Finding:
     """Return the widest gap in each type, over the sites that the mixer fits."""
     gaps: dict[torch.dtype, list[float]] = {dtype: [] for dtype in dtypes}
-    faults, figures = [], {}
+    faults: list[str] = []
+    figures: dict[str, str] = {}
     for site in SITES:
         try:
             built = _build(mixer, options, site, device)
@@ -112,7 +113,7 @@ def _build(name: str, options: Mapping[str, Any], site: str, device: torch.devic
     initialise_for_training(mixer)
     with torch.no_grad():
         for weight in mixer.parameters():
-            weight += 0.02 * torch.randn_like(weight)
+            weight.add_(0.02 * torch.randn_like(weight))
     return mixer
 
 

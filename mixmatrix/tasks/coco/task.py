@@ -60,8 +60,7 @@ class ObjectDetection(Task):
 
     def loss(self, batch: Batch) -> Tensor:
         """The backbone sees the padding, so a pass is padded as its whole batch would be."""
-        # A loader that pins memory may have made lists of the tuples.
-        sizes = {tuple(size) for sizes in of_each_pass(lambda each: each.sizes) for size in sizes}
+        sizes = {size for sizes in of_each_pass(lambda each: each.sizes) for size in sizes}
         if len(sizes) > 1:
             heights, widths = zip(*sizes, strict=True)
             batch = padded(batch, max(heights), max(widths))

@@ -146,7 +146,7 @@ def digest(*values: object) -> str:
     return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
 
 
-def file_stamp(paths: Iterable[Path | str]) -> str:
+def file_stamp(paths: Iterable[Path] | Iterable[str]) -> str:
     """Make a key for `cached` that changes when any of some files does. The files are not read.
 
     The time of a file's last change of status counts too, since a program can set the time of modification back.
