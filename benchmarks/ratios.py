@@ -1,15 +1,18 @@
 """The speed ratios of docs/speed.md, each measured within one run: python benchmarks/ratios.py [linear [A,B]]."""
 
+import functools
 import itertools
+import statistics
 import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
+from reference_mixers import matmuls
+from side_by_side import allocate_as_a_worker_does, cpu_times, time_ratio, training_pass
 
-from mixmatrix import create_mixer
+from mixmatrix import Layout, create_mixer
 from mixmatrix.bench.processes import Benchmark, CaseGroup
 from mixmatrix.bench.results import Point
 from mixmatrix.bench.runner import PRELOAD
@@ -18,20 +21,15 @@ from mixmatrix.bench.workloads import LayerCase, Shape
 from mixmatrix.matrix.plan.matrix_file import MixerEntry
 from mixmatrix.matrix.plan.rows import make_rows
 from mixmatrix.matrix.processes import start_server
+from mixmatrix.mixers.fast.pom_tiles import TILE
 from mixmatrix.registry import builtin
-from mixmatrix.registry.plugins.loader import load_plugins
 from mixmatrix.tasks.settings import TrainSettings
 
-# PoM's matrix products alone, computed in four ways. The fastest of them is the least that PoM could take.
-FLOORS = [
-    MixerEntry(name="matmuls", options={"route": route, "tile": tile})
-    for route in ("blas", "onednn")
-    for tile in (None, 1024)
-]
+LENGTHS = (128, 256, 4096, 16384)
 SHORT, LONG = 1600, 16000
 
 
-def side_by_side(mode: str, mixers_and_lengths: list[tuple[MixerEntry | str, int]], repeats: int) -> list[Point]:
+def benchmarked(mode: str, mixers_and_lengths: list[tuple[MixerEntry | str, int]], repeats: int) -> list[Point]:
     """Time the mixers in one process, each at its own length, and return a point for each."""
     with tempfile.TemporaryDirectory() as scratch:
         cases = []
@@ -42,8 +40,9 @@ def side_by_side(mode: str, mixers_and_lengths: list[tuple[MixerEntry | str, int
         return benchmark.run([CaseGroup(cases)], [mode], baseline="0", subject="").points
 
 
-def time_ratio(slow: Point, fast: Point) -> float:
-    return float(np.median(np.divide(slow.times, fast.times)))
+def nearly_square(tokens: int) -> tuple[int, int]:
+    rows = 2 ** (tokens.bit_length() // 2)
+    return rows, tokens // rows
 
 
 def memory_ratio(long: Point, short: Point) -> float:
@@ -67,16 +66,26 @@ def saved_bytes(name: str, causal: bool) -> int:
 
 def print_speedups() -> None:
     """Print how PoM and PADRe compare with attention, and the tuned PoM with its plain form."""
-    for mode, tokens in itertools.product(("forward", "causal"), (4096, 16384)):
-        entries = ["attention", "pom", "plain_pom", "padre", *FLOORS]
-        attention, pom, plain, padre, *floors = side_by_side(mode, [(entry, tokens) for entry in entries], 11)
-        floor = min(floors, key=lambda point: point.quartiles[1])
+    for causal, tokens in itertools.product((False, True), LENGTHS):
+        grid = None if causal else nearly_square(tokens)
+        x, layout = torch.randn(1, tokens, 192), Layout(grid=grid)
+        site = {"heads": 3, "causal": causal, "grid_dims": 1 if causal else 2}
+        mixers = [create_mixer(name, 192, **site) for name in ("attention", "pom", "plain_pom", "padre")]
+        passes = [functools.partial(mixer, x, layout) for mixer in mixers]
+        passes += [functools.partial(matmuls, mixers[1], x, tile) for tile in (TILE, tokens)]
+        with torch.no_grad():
+            attention, pom, plain, padre, *floors = cpu_times(passes, 101 if tokens < 1000 else 7)
+        floor = min(floors, key=statistics.median)
         print(
-            f"{mode}, {tokens:,}: pom {time_ratio(attention, pom):.1f}x (plain {time_ratio(attention, plain):.1f}x), "
-            f"padre {time_ratio(attention, padre):.1f}x; pom takes {time_ratio(pom, floor):.2f} of its matmuls' time"
+            f"{'causal' if causal else 'forward'}, {tokens:,}: pom {time_ratio(attention, pom):.2f}x "
+            f"(plain {time_ratio(attention, plain):.2f}x, its matmuls alone {time_ratio(attention, floor):.2f}x), "
+            f"padre {time_ratio(attention, padre):.2f}x; pom takes {time_ratio(pom, floor):.2f} of its matmuls' time",
+            flush=True,
         )
 
-    attention, pom, plain = side_by_side("backward", [(name, 4096) for name in ("attention", "pom", "plain_pom")], 11)
+    x = torch.randn(1, 4096, 192, requires_grad=True)
+    passes = [training_pass(create_mixer(name, 192, heads=3), x) for name in ("attention", "pom", "plain_pom")]
+    attention, pom, plain = cpu_times(passes, 7)
     print(
         f"forward and backward, 4,096: pom {time_ratio(attention, pom):.1f}x "
         f"(plain {time_ratio(attention, plain):.1f}x)"
@@ -84,8 +93,9 @@ def print_speedups() -> None:
     for causal in (False, True):
         print(f"saved for backward, {causal=}: {saved_bytes('pom', causal) / saved_bytes('plain_pom', causal):.2f}")
 
-    long, short = side_by_side("decode", [("pom", 16384), ("pom", 128)], 41)
-    print(f"decoding at 16,384 against 128: time {time_ratio(long, short):.2f}, memory {memory_ratio(long, short):.2f}")
+    long, short = benchmarked("decode", [("pom", 16384), ("pom", 128)], 41)
+    time, memory = time_ratio(long.times, short.times), memory_ratio(long, short)
+    print(f"decoding at 16,384 against 128: time {time:.2f}, memory {memory:.2f}")
 
 
 def print_growth(names: list[str]) -> None:
@@ -93,11 +103,11 @@ def print_growth(names: list[str]) -> None:
     for name in names:
         figures = []
         for mode in ("forward", "backward", "causal", "causal-backward", "decode"):
-            long, short = side_by_side(mode, [(name, LONG), (name, SHORT)], 21 if mode == "decode" else 5)
+            long, short = benchmarked(mode, [(name, LONG), (name, SHORT)], 21 if mode == "decode" else 5)
             if not long.times:
                 figures.append(f"{mode} {long.status}")
                 continue
-            growth = time_ratio(long, short)
+            growth = time_ratio(long.times, short.times)
             if mode == "decode":  # one token is timed, and there are ten times as many to decode
                 growth *= 10
             figures.append(f"{mode} {growth:.1f} {memory_ratio(long, short):.1f}")
@@ -110,7 +120,7 @@ def linear_mixers() -> list[str]:
 
 
 if __name__ == "__main__":
-    load_plugins([str(Path(__file__).with_name("reference_mixers.py"))])
+    allocate_as_a_worker_does()
     start_server([], PRELOAD)
     if sys.argv[1:2] == ["linear"]:
         print_growth(sys.argv[2].split(",") if sys.argv[2:] else linear_mixers())

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import torch
 import transformers
-from side_by_side import cpu_times, time_ratio
-from torch import Tensor, nn
+from side_by_side import allocate_as_a_worker_does, cpu_times, time_ratio, training_pass
+from torch import nn
 from transformers.models.kimi_linear.modeling_kimi_linear import KimiLinearDeltaAttention
 from transformers.models.mamba.modeling_mamba import MambaMixer
 from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
@@ -18,9 +18,10 @@ from mixmatrix import create_mixer
 from mixmatrix.registry.costs import count_parameters
 
 DIM, HEADS = 192, 3
+MIXERS = ("gated_deltanet", "kda", "mamba2", "mlstm", "mamba", "rwkv")
 LENGTHS = (256, 1024, 4096)
-# The backward pass of these two layers takes time that grows as the square of the length.
-LONGEST = {"mamba": 256, "rwkv": 1024}
+# These layers loop over the tokens, and are slow enough to be timed at the first length alone.
+TOKEN_BY_TOKEN = ("mamba", "rwkv")
 ROUNDS = 9
 
 
@@ -50,14 +51,11 @@ def their_layer(name: str) -> nn.Module:
     sys.exit(f"transformers has no layer that is paired with {name}")
 
 
-def training_pass(layer: nn.Module, x: Tensor) -> Callable[[], object]:
-    dy = torch.randn_like(x)
-
-    def run() -> object:
-        y = layer(x)
-        return torch.autograd.grad(y[0] if isinstance(y, tuple) else y, [x, *layer.parameters()], dy)
-
-    return run
+def projections_alone(layer: nn.Module, length: int) -> Callable[[], object]:
+    """Return the same pass through each of the layer's linear maps, which both sides must compute."""
+    linears = [module for module in layer.modules() if isinstance(module, nn.Linear)]
+    passes = [training_pass(part, torch.randn(1, length, part.in_features, requires_grad=True)) for part in linears]
+    return lambda: [run() for run in passes]
 
 
 def compare(name: str) -> str:
@@ -66,16 +64,17 @@ def compare(name: str) -> str:
     if count_parameters([ours]) != count_parameters([theirs]):
         sys.exit(f"{name} and transformers' layer differ in size")
     figures = []
-    for length in (length for length in LENGTHS if length <= LONGEST.get(name, length)):
+    for length in LENGTHS[:1] if name in TOKEN_BY_TOKEN else LENGTHS:
         x = torch.randn(1, length, DIM, requires_grad=True)
-        our_times, their_times = cpu_times([training_pass(ours, x), training_pass(theirs, x)], ROUNDS)
-        figures.append(f"{time_ratio(their_times, our_times):.1f}x at {length:,} ({1000 * min(our_times):.0f} ms)")
+        passes = [training_pass(ours, x), training_pass(theirs, x), projections_alone(ours, length)]
+        our_times, their_times, floor = cpu_times(passes, ROUNDS)
+        speedup, limit = time_ratio(their_times, our_times), time_ratio(their_times, floor)
+        figures.append(f"{speedup:.1f}x at {length:,} (its projections alone {limit:.1f}x)")
     return f"{name}: {', '.join(figures)}"
 
 
 if __name__ == "__main__":
+    allocate_as_a_worker_does()
     transformers.logging.set_verbosity_error()
-    for name in (
-        sys.argv[1].split(",") if sys.argv[1:] else ("gated_deltanet", "kda", "mamba2", "mlstm", "mamba", "rwkv")
-    ):
+    for name in sys.argv[1].split(",") if sys.argv[1:] else MIXERS:
         print(compare(name), flush=True)

@@ -1,10 +1,34 @@
 """Time functions in turn in this process, so that a busy moment of the machine falls on all of them."""
 
+import os
 import statistics
+import sys
 import time
 from collections.abc import Callable, Sequence
 
+import torch
+from torch import Tensor, nn
+
 from mixmatrix.devices import using_threads
+from mixmatrix.matrix.processes import _WORKER_ENVIRONMENT
+
+
+def allocate_as_a_worker_does() -> None:
+    """Start this program again if glibc does not keep freed memory, as it does in a matrix."""
+    tunables = _WORKER_ENVIRONMENT["GLIBC_TUNABLES"]
+    if "GLIBC_TUNABLES" not in os.environ:
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"GLIBC_TUNABLES": tunables})
+
+
+def training_pass(layer: nn.Module, x: Tensor) -> Callable[[], object]:
+    """Return a function that runs the layer forward and backward."""
+    dy = torch.randn(*x.shape[:-1], layer.out_features if isinstance(layer, nn.Linear) else x.shape[-1])
+
+    def run() -> object:
+        y = layer(x)
+        return torch.autograd.grad(y[0] if isinstance(y, tuple) else y, [x, *layer.parameters()], dy)
+
+    return run
 
 
 def cpu_times(functions: Sequence[Callable[[], object]], rounds: int) -> list[list[float]]:

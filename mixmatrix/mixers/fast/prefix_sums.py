@@ -9,12 +9,13 @@ from torch import Tensor
 from mixmatrix.mixers.fast.tuned import tuned_for
 
 CHUNK = 16
+MIN_TOKENS = 256  # for fewer, one `cumsum` is quicker than a chunk's many operations
 
 
 def prefix_sums(f: Tensor, start: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Return start [B, F] + sum_{j <= t} f_j for f [B, N, F], and a copy of the last sum, to keep as a state."""
     N = f.shape[1]
-    if not tuned_for(f) or N < CHUNK:
+    if not tuned_for(f) or N < MIN_TOKENS:
         totals = f.cumsum(1) if start is None else f.cumsum(1) + start[:, None]
         return totals, totals[:, -1].clone()
 

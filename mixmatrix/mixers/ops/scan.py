@@ -31,8 +31,8 @@ class _Scan(torch.autograd.Function):
     def backward(ctx: Any, dh: Tensor) -> tuple[Tensor, Tensor]:
         a, h = ctx.saved_tensors
         db = scan(a.roll(-1, 1).flip(1), dh.flip(1)).flip(1)
-        da = torch.cat([torch.zeros_like(h[:, :1]), db[:, 1:] * h[:, :-1]], dim=1)
-        return da.sum_to_size(a.shape), db
+        da = (db[:, 1:] * h[:, :-1]).sum_to_size(a[:, 1:].shape)
+        return torch.cat([torch.zeros_like(a[:, :1]), da], dim=1), db
 
 
 def _accumulate(a: Tensor, h: Tensor) -> None:

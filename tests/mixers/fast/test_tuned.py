@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 from mixmatrix import Layout, create_mixer
-from mixmatrix.mixers.fast import pom_tiles
+from mixmatrix.mixers.fast import pom_tiles, prefix_sums
 from mixmatrix.mixers.fast.cache_buffer import appended
 from mixmatrix.mixers.fast.tuned import plain_forms
 from mixmatrix.mixers.pom import PoM
@@ -22,6 +22,7 @@ from mixmatrix.registry.macs import WorkCounter
 def small_tiles():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pom_tiles, "TILE", 24)
+        patch.setattr(prefix_sums, "MIN_TOKENS", 10)
         yield
 
 
@@ -67,6 +68,15 @@ def test_pom_in_tiles(batch, length, site, block, padded, degree, out_bias):
         fields["context"] = 6 * tokens(batch, 71 - length, 2)
         fields["context_keep"] = fields["context"][..., 0] > 0 if padded else None
     assert_is_plain(mixer, x, Layout(**fields))
+
+
+def test_prefix_sums_have_both_gradients_and_a_nan_spoils_no_earlier_token():
+    f, start = tokens(1, 37)[..., :2].requires_grad_(), tokens(1, 1)[:, 0, :2].requires_grad_()
+    assert_same(prefix_sums.prefix_sums(f, start)[0], start + f.cumsum(1))
+    assert torch.autograd.gradcheck(prefix_sums.prefix_sums, (f, start))
+    assert torch.autograd.gradgradcheck(prefix_sums.prefix_sums, (f, start))
+    totals, _ = prefix_sums.prefix_sums(with_junk(f, torch.arange(37)[None] != 20))
+    assert totals[:, :20].isfinite().all() and totals[:, 20:].isnan().all()
 
 
 @pytest.mark.parametrize("name", ["pom", "pom2024", "hydra"])
