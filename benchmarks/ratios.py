@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from reference_mixers import matmuls
 from side_by_side import allocate_as_a_worker_does, cpu_times, time_ratio, training_pass
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mixmatrix import Layout, create_mixer
 from mixmatrix.bench.processes import Benchmark, CaseGroup
@@ -90,12 +91,26 @@ def print_speedups() -> None:
         f"forward and backward, 4,096: pom {time_ratio(attention, pom):.1f}x "
         f"(plain {time_ratio(attention, plain):.1f}x)"
     )
+    print_against_unfused_attention()
     for causal in (False, True):
         print(f"saved for backward, {causal=}: {saved_bytes('pom', causal) / saved_bytes('plain_pom', causal):.2f}")
 
     long, short = benchmarked("decode", [("pom", 16384), ("pom", 128)], 41)
     time, memory = time_ratio(long.times, short.times), memory_ratio(long, short)
     print(f"decoding at 16,384 against 128: time {time:.2f}, memory {memory:.2f}")
+
+
+@torch.no_grad()
+def print_against_unfused_attention() -> None:
+    """Print how PADRe's speed-up grows if attention writes out its N x N matrix, and if the layers are narrower."""
+    for dim in (192, 64):
+        x, layout = torch.randn(1, 4096, dim), Layout(grid=(64, 64))
+        mixers = [create_mixer(name, dim, heads=dim // 64, grid_dims=2) for name in ("attention", "padre")]
+        passes = [functools.partial(mixer, x, layout) for mixer in mixers]
+        fused, padre, unfused = cpu_times([*passes, sdpa_kernel(SDPBackend.MATH)(passes[0])], 7)
+        print(
+            f"padre at width {dim}, 4,096: {time_ratio(fused, padre):.1f}x, unfused {time_ratio(unfused, padre):.1f}x"
+        )
 
 
 def print_growth(names: list[str]) -> None:
