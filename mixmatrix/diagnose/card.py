@@ -9,11 +9,11 @@ from typing import Any
 import jinja2
 import matplotlib
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure, SubFigure
+from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
 
-from mixmatrix.diagnose.panels import Panel, Plot
+from mixmatrix.diagnose.panels import SOLVED, Panel, Plot
 from mixmatrix.registry.builtin import BASELINE, LOCAL_CONTROL
 from mixmatrix.report.charts import as_data_url
 
@@ -39,13 +39,14 @@ class Card:
 @matplotlib.rc_context(_STYLE)
 def as_page(card: Card) -> str:
     """Return an HTML file that fetches nothing."""
-    pictures = []
-    for panel in card.panels:
-        figure = Figure(figsize=(PLOT_WIDTH * max(len(panel.plots), 1), PLOT_HEIGHT), layout="constrained")
-        _draw_plots(figure, panel, card)
-        pictures.append(as_data_url(figure) if panel.plots else "")
+
+    def picture(plot: Plot) -> str:
+        figure = Figure(figsize=(PLOT_WIDTH, PLOT_HEIGHT), layout="constrained")
+        _draw_plot(figure.add_subplot(), plot, card)
+        return as_data_url(figure)
+
     template = files(__package__).joinpath("card.html").read_text("utf-8")
-    return jinja2.Template(template, autoescape=True, trim_blocks=True).render(card=card, pictures=pictures)
+    return jinja2.Template(template, autoescape=True, trim_blocks=True).render(card=card, picture=picture)
 
 
 @matplotlib.rc_context(_STYLE)
@@ -58,17 +59,13 @@ def as_picture(card: Card) -> bytes:
         part = figure.add_subfigure(place)
         sentence = textwrap.fill(f"{panel.title}. {panel.sentence}", CHARACTERS_PER_PLOT * len(place.colspan))
         part.suptitle(sentence, x=0.02, ha="left", size=8.5)
-        _draw_plots(part, panel, card)
+        for number, plot in enumerate(panel.plots, 1):
+            _draw_plot(part.add_subplot(1, len(panel.plots), number), plot, card)
     handles = [Line2D([], [], **card.style_of(label), markersize=4) for label in card.labels]
     figure.legend(handles, card.labels, loc="outside upper center", ncols=len(handles), frameon=False, fontsize=11)
     file = io.BytesIO()
     figure.savefig(file, format="png", dpi=100)
     return file.getvalue()
-
-
-def _draw_plots(figure: Figure | SubFigure, panel: Panel, card: Card) -> None:
-    for number, plot in enumerate(panel.plots, 1):
-        _draw_plot(figure.add_subplot(1, len(panel.plots), number), plot, card)
 
 
 def _draw_plot(axes: Axes, plot: Plot, card: Card) -> None:
@@ -89,5 +86,7 @@ def _draw_plot(axes: Axes, plot: Plot, card: Card) -> None:
         axes.yaxis.set_minor_locator(NullLocator())
     elif "accuracy" in plot.y_label:
         axes.set_ylim(0, 1.05)
+        if plot.y_label == "accuracy":
+            axes.axhline(SOLVED, color="0.6", linewidth=0.6, linestyle=":", zorder=1)
     if plot.trained_up_to and plot.trained_up_to < xs[-1]:
         axes.axvspan(plot.trained_up_to, xs[-1], color="0.94", zorder=0)

@@ -14,6 +14,7 @@ from mixmatrix.diagnose.probes import (
     Attempts,
     Results,
 )
+from mixmatrix.matrix.plan.cells import LR
 from mixmatrix.matrix.store.connection import Store
 from mixmatrix.matrix.store.records import Record
 from mixmatrix.registry.builtin import BASELINE
@@ -83,7 +84,9 @@ def probe_panels(probed: Probed) -> list[Panel]:
 
 
 def panels_that_do_not_apply(reason: str) -> list[Panel]:
-    return [Panel(title, f"This probe trains a causal model, and does not apply: {reason}.") for title in TITLES[:-1]]
+    sentences = [f"This probe trains a causal model, and does not apply: {reason}."]
+    sentences += ["This probe needs a causal model too."] * (len(TITLES) - 2)
+    return [Panel(title, sentence) for title, sentence in zip(TITLES, sentences, strict=False)]
 
 
 def _recall(probed: Probed) -> tuple[str, list[Plot]]:
@@ -109,13 +112,15 @@ def _recall(probed: Probed) -> tuple[str, list[Plot]]:
 
 def _needle(probed: Probed) -> tuple[str, list[Plot]]:
     def extent(distance: int) -> str:
-        return f"finds it up to {distance} tokens back" if distance else "does not find it"
+        return f"finds the item up to {distance} tokens back" if distance else "does not find the item"
 
     within, longer = probed.accuracies("needle", metric="test/accuracy_within_length_at"), probed.accuracies("needle")
-    sentence = f"In the {NEEDLE_LENGTH} tokens that it was trained on, {_reading(probed, within, extent, 'needle')}"
+    sentence = f"In inputs of {NEEDLE_LENGTH} tokens, as in training, {_reading(probed, within, extent, 'needle')}"
     if solved_up_to(within.get(probed.mixer, {})):
         reached = solved_up_to(longer[probed.mixer])
-        sentence += f" In {4 * NEEDLE_LENGTH} tokens, it {extent(reached) if reached else 'often misses it'}."
+        sentence += (
+            f" In {4 * NEEDLE_LENGTH}, {probed.mixer} {extent(reached) if reached else 'often misses the item'}."
+        )
     plots = [
         Plot(f"tokens since the item, of {NEEDLE_LENGTH}", "accuracy", within),
         Plot(f"tokens since the item, of {4 * NEEDLE_LENGTH}", "accuracy", longer),
@@ -143,11 +148,20 @@ def _reading(
     attempts = probed.results.of(probed.mixer, probe, width)
     if probed.mixer not in curves:
         return _why_untrained(probed.mixer, attempts)
-    text = f"{probed.mixer} {extent(solved_up_to(curves[probed.mixer]))}"
+    reached = {label: solved_up_to(curve) for label, curve in curves.items()}
+    own = reached[probed.mixer]
+    text = f"{probed.mixer} {extent(own)}"
     if BASELINE in curves and probed.mixer != BASELINE:
-        text += f", and {BASELINE} {extent(solved_up_to(curves[BASELINE]))}"
-    others = [probed.results.of(label, probe, width).best for label in probed.labels[1:]]
-    return f"{text}. {blame(probed.store, attempts, list(filter(None, others)), probed.short_reach)}".strip()
+        text += f", as {BASELINE} does" if reached[BASELINE] == own else f", and {BASELINE} {extent(reached[BASELINE])}"
+
+    # Another mixer is clearly better if it solves more levels, and is more accurate over all of them.
+    overall = {
+        label: run.metrics["val/accuracy"] for label in curves if (run := probed.results.of(label, probe, width).best)
+    }
+    better = (
+        label for label in curves if reached[label] > own and overall[label] > overall[probed.mixer] + SAME_ACCURACY
+    )
+    return f"{text}. {blame(probed.store, attempts, next(better, ''), probed.short_reach)}".strip()
 
 
 def _why_untrained(mixer: str, attempts: Attempts) -> str:
@@ -167,11 +181,11 @@ def solved_up_to(curve: Curve) -> int:
     return reached
 
 
-def blame(store: Store, attempts: Attempts, others: Sequence[Record], short_reach: str = "") -> str:
+def blame(store: Store, attempts: Attempts, ahead: str, short_reach: str = "") -> str:
     """Tell a limit of the mixer from one of its training, if the best run leaves any trained level unsolved.
 
     Args:
-        others: the best run of each mixer that is drawn beside it.
+        ahead: a mixer on the card that does clearly better, if any does.
     """
     best = attempts.best
     assert best is not None
@@ -179,21 +193,19 @@ def blame(store: Store, attempts: Attempts, others: Sequence[Record], short_reac
     if solved_up_to(levels) == max(levels):
         return ""
     if not any(solved_up_to(_by_level(run, "val/accuracy_at")) for run in attempts.finished):
-        cause = (
-            f"its measured reach ({short_reach}) is the likely cause" if short_reach else "it may have failed to train"
-        )
-        return f"No rate learnt even the easiest cases: {cause}."
+        cause = f"its reach ({short_reach}) is the likely cause" if short_reach else "it may have failed to train"
+        return f"At no rate did {best.label} learn even the easiest cases: {cause}."
 
     *_, before, last = [math.nan, *store.histories([best.run_id], "val/accuracy")[best.run_id].values()]
     if not last - before <= SAME_ACCURACY:
-        return "It was still improving, so training may be the limit."
+        return f"{best.label} was still improving, so try more --steps."
     agreeing = sum(last - run.metrics["val/accuracy"] <= SAME_ACCURACY for run in attempts.finished)
     if agreeing < 2:
-        return "Only one rate got that far, so training may be the limit."
-    rates = f"{agreeing} of {len(attempts.runs)} rates stop there"
-    if all(run.metrics["val/accuracy"] - last <= SAME_ACCURACY for run in others):
-        return f"{rates} and no other mixer gets further, so training may be the limit."
-    return f"{rates} while another mixer gets further, which points to a limit of the mixer."
+        return f"{best.label} got that far only at the rate {best.params.get(LR)}, so try --rates near that."
+    stop = f"{best.label} stops there at {agreeing} of {len(attempts.runs)} rates"
+    if not ahead:
+        return f"{stop}, and no other mixer does clearly better, so training may be the limit."
+    return f"{stop} while {ahead} gets further, which points to a limit of the mixer."
 
 
 def _by_level(run: Record, metric: str) -> Curve:
@@ -211,10 +223,17 @@ def _beyond_the_trained_length(probed: Probed) -> tuple[str, list[Plot]]:
     if longest <= TEXT_LENGTH:
         return f"This probe does not apply, since {probed.mixer} takes no longer input: {curve.why_it_ends}.", [plot]
 
-    change = curve.bits[longest] / curve.bits[TEXT_LENGTH] - 1
-    effect = f"is {abs(change):.0%} {'worse' if change > 0 else 'better'}" if abs(change) > SAME_BITS else "is as good"
-    ending = f" It goes no further: {curve.why_it_ends}." if curve.why_it_ends else ""
-    return f"Trained on {TEXT_LENGTH} bytes of text, {probed.mixer} {effect} with {longest:,}.{ending}", [plot]
+    def effect(bits: Curve) -> str:
+        change = bits[longest] / bits[TEXT_LENGTH] - 1
+        return (
+            f"is {abs(change):.0%} {'worse' if change > 0 else 'better'}" if abs(change) > SAME_BITS else "is as good"
+        )
+
+    sentence = f"Trained on {TEXT_LENGTH} bytes of text, {probed.mixer} {effect(curve.bits)} with {longest:,}"
+    if probed.mixer != BASELINE and longest in plot.lines.get(BASELINE, {}):
+        sentence += f", and {BASELINE} {effect(plot.lines[BASELINE])}"
+    ending = f" {probed.mixer} goes no further: {curve.why_it_ends}." if curve.why_it_ends else ""
+    return f"{sentence}.{ending}", [plot]
 
 
 def _context_used(probed: Probed) -> tuple[str, list[Plot]]:
@@ -225,10 +244,13 @@ def _context_used(probed: Probed) -> tuple[str, list[Plot]]:
 
     if not plot.lines.get(probed.mixer):
         return f"There is no language model of {probed.mixer} to measure.", [plot]
-    sentence = f"{probed.mixer} comes within {SAME_BITS:.0%} of its best with {used(plot.lines[probed.mixer])} bytes"
+    bits = plot.lines[probed.mixer]
+    sentence = f"{probed.mixer} comes within {SAME_BITS:.0%} of its best with {used(bits)} bytes of context"
     if plot.lines.get(BASELINE) and probed.mixer != BASELINE:
         sentence += f", and {BASELINE} with {used(plot.lines[BASELINE])}"
-    return f"Of the {TEXT_LENGTH} that it was trained on, {sentence}.", [plot]
+    harm = bits[max(bits)] / min(bits.values()) - 1
+    ending = f" With {max(bits)} bytes, {probed.mixer} is {harm:.0%} worse again." if harm > SAME_BITS else ""
+    return f"{sentence}.{ending}", [plot]
 
 
 def _context_plot(probed: Probed, is_shown: Callable[[int], bool], trained_up_to: int | None) -> Plot:
@@ -239,8 +261,13 @@ def _context_plot(probed: Probed, is_shown: Callable[[int], bool], trained_up_to
     return Plot("bytes of input", "bits per byte ↓", lines, trained_up_to)
 
 
-def cost_panel(labels: Sequence[str], timings: Timings, states: Mapping[str, Curve]) -> Panel:
-    """Show one layer's time, memory and state. `states` has the numbers that each mixer holds, by the length."""
+def cost_panel(labels: Sequence[str], timings: Timings, states: Mapping[str, Curve], why_no_state: str) -> Panel:
+    """Show one layer's time, memory and state.
+
+    Args:
+        states: the numbers that each mixer holds, by the length.
+        why_no_state: the reason, if those are not known of the diagnosed mixer.
+    """
     [mode], mixer = timings.modes, labels[0]
     points = {label: [point for point in timings.curve(mode, label) if point.times] for label in labels}
     times = {label: {point.tokens: point.quartiles[1] for point in own} for label, own in points.items()}
@@ -253,7 +280,7 @@ def cost_panel(labels: Sequence[str], timings: Timings, states: Mapping[str, Cur
         return Panel(TITLES[-1], f"{mixer} could not be timed: {timings.curve(mode, mixer)[0].reason}.", plots)
 
     longest = points[mixer][-1]
-    sentence = f"At {longest.tokens:,} tokens, a layer of {mixer} takes {longest.quartiles[1]:.3g} ms"
+    sentence = f"At {longest.tokens:,} tokens, a layer of {mixer} takes {float(f'{longest.quartiles[1]:.3g}'):,g} ms"
     speedup = timings.speedup(longest)
     if speedup and mixer != BASELINE:
         sentence += f", or {1 / speedup:.2g} times as long as {BASELINE}"
@@ -262,4 +289,6 @@ def cost_panel(labels: Sequence[str], timings: Timings, states: Mapping[str, Cur
         sentence += f". Its state is fixed, at {sizes.pop():,} numbers"
     elif sizes:
         sentence += ". Its state grows with the length"
+    elif why_no_state:
+        sentence += f". {why_no_state}"
     return Panel(TITLES[-1], f"{sentence}.", plots)

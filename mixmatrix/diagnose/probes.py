@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from mixmatrix.console import say
+from mixmatrix.errors import UsageError
 from mixmatrix.matrix.plan.cells import LR
 from mixmatrix.matrix.plan.rows import parse_values
 from mixmatrix.matrix.runner import prepared
@@ -85,16 +87,23 @@ class Results(NamedTuple):
         return Attempts([run for run in self.runs if is_wanted(run)])
 
 
-def run_probes(flags: Mapping[str, Any], rates: Sequence[float], shortened: Mapping[str, Any], debug: bool) -> Results:
+def run_probes(
+    label: str, flags: Mapping[str, Any], rates: Sequence[float], shortened: Mapping[str, Any], debug: bool
+) -> Results:
     """Train the cells that are not finished, and return the runs of all.
 
     Args:
+        label: the mixer that is diagnosed. If it breaks a rule, nothing is trained.
         flags: the keys that all the matrices share, such as the mixers and the store.
         shortened: settings of `train` that replace the probes' own.
     """
     runs = []
-    for task, settings, sweep in MATRICES:
+    for number, (task, settings, sweep) in enumerate(MATRICES, 1):
+        say(f"\nProbe {number} of {len(MATRICES)}: {' and '.join(sweep.get('data.probe', [task]))}")
         own_flags = {"tasks": [task], "set": {**settings, **shortened}, "sweep": {**sweep, LR: list(rates)}}
         with prepared(None, {**flags, **own_flags}, debug) as runner:
+            for (_, row), preflight in runner.preflights.items():
+                if row == label and preflight.failure and preflight.failure.status == "failed":
+                    raise UsageError(f"{label} cannot be probed: {preflight.failure.reason}")
             runs += run_matrix(runner)
     return Results(runs)

@@ -82,10 +82,9 @@ def diagnose(
         shape = Shape(grid_dims=1)
         timings = bench_layers(matrix, LENGTHS, ["forward" if reason else "causal"], shape, {}, TIMING_LIMITS)
         site = Site(dim=shape.dim, heads=shape.heads)
-        states = {
-            name: _state_sizes(entry, {length: (site, length) for length in LENGTHS}) for name, entry in entries.items()
-        }
-        panels.append(cost_panel(list(entries), timings, states))
+        places = {length: (site, length) for length in LENGTHS}
+        states = {name: _state_sizes(entry, places) for name, entry in entries.items()}
+        panels.append(cost_panel(list(entries), timings, states, _why_no_state(entries[label], site)))
         notes.append(f"Costs are those of {timings.subject}, on {timings.hardware}.")
 
     card = Card(list(entries), panels, notes)
@@ -101,7 +100,7 @@ def _train_and_read(
     shortened: Mapping[str, Any],
     debug: bool,
 ) -> tuple[list[Panel], list[str]]:
-    results = run_probes(flags, rates, shortened, debug)
+    results = run_probes(next(iter(entries)), flags, rates, shortened, debug)
     publish(store, flags["name"])
 
     say("measuring how the language models use their context")
@@ -114,7 +113,7 @@ def _train_and_read(
     own = next(iter(entries.values()))
     notes = [
         f"Every probe is a model of two layers with one seed, at the best of the rates {', '.join(map(str, rates))}.",
-        f"A level counts as solved from {SOLVED:.0%}. Grey marks the lengths that a model was not trained on.",
+        f"A level counts as solved from {SOLVED:.0%}, the dotted line. Grey marks lengths beyond those of training.",
         "Every model has a filter of three taps outside its mixer, and the text is sample data.",
     ]
     if shortened:
@@ -131,11 +130,19 @@ def _short_reach(entry: MixerEntry) -> str:
 
 
 def _state_sizes(entry: MixerEntry, places: Mapping[int, tuple[Site, int]]) -> Curve:
-    """Return the size of the mixer's state at each site and length. A mixer with no causal form has none."""
+    """Return the size of the mixer's state at each site and length. It is empty if that is unknown."""
     try:
         return {key: state_size(MIXERS.get(str(entry.name)), entry.options, *place) for key, place in places.items()}
     except Unsupported:
         return {}
+
+
+def _why_no_state(entry: MixerEntry, site: Site) -> str:
+    try:
+        state_size(MIXERS.get(str(entry.name)), entry.options, site, min(LENGTHS))
+    except Unsupported as error:
+        return str(error)
+    return ""
 
 
 def _store_card(store: Store, matrix: Matrix, card: Card) -> None:

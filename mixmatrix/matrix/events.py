@@ -83,6 +83,7 @@ class PreflightResult(Result):
 
 STOPPED = Outcome("failed", "it was stopped by a signal", stopped=True)
 INTERRUPTED = Outcome("failed", "the command was interrupted", stopped=True)
+NOT_MATCHED = "could not be matched"  # begins the mark of a mixer whose size `--match` could not level
 CUT_OFF = "it was cut off when its command ended"
 
 Emit = Callable[[Event], None]

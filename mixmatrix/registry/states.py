@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from mixmatrix.errors import UsageError
+from mixmatrix.errors import Unsupported, UsageError
 from mixmatrix.mixers.site import Site
+from mixmatrix.registry.bridges import unbridged
 from mixmatrix.registry.catalog import Plugin
 from mixmatrix.registry.factory import build_mixer
 from mixmatrix.registry.options import default_values
@@ -20,14 +21,17 @@ from mixmatrix.registry.seeding import fork_generators
 def state_size(plugin: Plugin, options: Mapping[str, Any], site: Site, tokens: int) -> int:
     """Count the floating-point numbers that the mixer's causal form holds for one sample after this many tokens.
 
-    A mixer with no `step` of its own holds its whole input.
-
     Raises:
-        Unsupported: if the mixer has no causal form.
+        Unsupported: if the mixer has no causal form, or no `step` that would show its state.
     """
     causal_site = replace(site, causal=True, cross=False, grid_dims=1, max_len=max(tokens, site.max_len or 0))
     with fork_generators(gpus=[]):
-        mixer = build_mixer(plugin, options, causal_site, adapt=False, uses={"step"}).eval()
+        try:
+            mixer = unbridged(build_mixer(plugin, options, causal_site, adapt=False, uses={"step"})).eval()
+        except Unsupported as error:
+            raise Unsupported(f"{plugin.name} has no causal form, and so no state") from error
+        if not mixer.streams:
+            raise Unsupported(f"{plugin.name} defines no step, so the size of its state is unknown")
         _, state = mixer.step(torch.randn(1, tokens, site.dim))
     tensors = [leaf for leaf in tree_leaves(state) if isinstance(leaf, Tensor)]
     return sum(2 * leaf.numel() if leaf.is_complex() else leaf.numel() * leaf.is_floating_point() for leaf in tensors)

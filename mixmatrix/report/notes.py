@@ -103,7 +103,7 @@ def _scaling(comparison: Comparison) -> Iterator[str]:
     if comparison.scaling.fits:
         yield (
             "A scaling fit is error = a * size^exponent, where the error is the score, or 1 - score if higher is "
-            "better. It holds for the training that these runs had, at every size."
+            "better. It holds only for the training that these runs had, which was the same at every size."
         )
     yield from (f"{refusal}." for refusal in comparison.scaling.refusals)
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 
+from mixmatrix.matrix.events import NOT_MATCHED
 from mixmatrix.matrix.store.records import Record
 from mixmatrix.report.comparison import Comparison
 
@@ -45,7 +46,10 @@ def _preset(runs: list[Record]) -> str:
 
 def _matching(runs: list[Record]) -> str:
     budget = next((run.match for run in runs if run.match), None)
-    return f"{_BUDGETS.get(budget, budget)} matched" if budget else "sizes not matched"
+    if not budget:
+        return "sizes not matched"
+    unmatched = dict.fromkeys(run.label for run in runs if any(mark.startswith(NOT_MATCHED) for mark in run.marks))
+    return f"{_BUDGETS.get(budget, budget)} matched" + (f" (but not for {', '.join(unmatched)})" if unmatched else "")
 
 
 def _tuning(runs: list[Record]) -> str:

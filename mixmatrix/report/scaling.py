@@ -144,8 +144,7 @@ def _judge_trends(fits: Sequence[Fit], baseline: str) -> None:
         other = of_the_baseline.get((fit.sweep, fit.family, fit.axis))
         if other is None or other is fit:
             continue
-        own, theirs = (dict(zip(each.seeds, each.lines[0], strict=True)) for each in (fit, other))
-        differences = np.array([own[seed] - theirs[seed] for seed in own if seed in theirs])
+        differences, _ = _paired_lines(fit, other)
         if len(differences) < MIN_SEEDS:
             fit.trend = f"a trend needs {MIN_SEEDS} seeds"
         elif max(fit.sizes[0], other.sizes[0]) >= min(fit.sizes[-1], other.sizes[-1]):
@@ -159,11 +158,28 @@ def _judge_trends(fits: Sequence[Fit], baseline: str) -> None:
 
 
 def _describe_gap(fit: Fit, baseline: Fit) -> str:
-    """Compare the two errors at equal size, at both ends of the range that the fits share."""
+    """Compare the two errors at equal size, at both ends of the range that the fits share.
+
+    The mixer counts as ahead or behind at an end only if the gap's interval there leaves out zero.
+    """
     ends = max(fit.sizes[0], baseline.sizes[0]), min(fit.sizes[-1], baseline.sizes[-1])
-    small, large = (fit.log_error_at(size) - baseline.log_error_at(size) for size in ends)
-    if small * large < 0:
-        trend = "it overtakes" if large < 0 else "it is overtaken"
+    differences = _paired_lines(fit, baseline)
+    small, large = (estimate(np.expm1(np.polyval(differences, np.log(size)))) for size in ends)
+    sides = [np.sign(gap.mean) if abs(gap.mean) > (gap.half_width or 0) else 0 for gap in (small, large)]
+    gains = large.mean < small.mean
+    if sides[0] * sides[1] < 0:
+        trend = "it overtakes" if gains else "it is overtaken"
+    elif sum(sides) < 0:
+        trend = f"its lead {'grows' if gains else 'shrinks'}"
+    elif sum(sides) > 0:
+        trend = f"its deficit {'shrinks' if gains else 'grows'}"
     else:
-        trend = f"its {'lead' if small + large < 0 else 'deficit'} {'grows' if abs(large) > abs(small) else 'shrinks'}"
-    return f"{trend}: {np.expm1(small):+.1%} to {np.expm1(large):+.1%} in error"
+        trend = f"it {'gains' if gains else 'loses'} ground"
+    before, after = (f"{gap.mean:+.1%} ± {gap.half_width:.1%}" for gap in (small, large))
+    return f"{trend}: in error, from {before} to {after}"
+
+
+def _paired_lines(fit: Fit, baseline: Fit) -> np.ndarray:
+    """Return the differences of the exponents and of log a, as [2, seeds], for the seeds that both fits have."""
+    _, own, theirs = np.intersect1d(fit.seeds, baseline.seeds, return_indices=True)
+    return fit.lines[:, own] - baseline.lines[:, theirs]

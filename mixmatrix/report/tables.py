@@ -90,7 +90,7 @@ def _scaling_table(comparison: Comparison) -> TextTable:
         if prediction:
             beyond = f"{prediction.score:.4f} ({prediction.low:.4f} to {prediction.high:.4f})"
             beyond += f" at {count_text(prediction.size)}"
-        sizes = f"{len(fit.sizes)}, {count_text(fit.sizes[0])} to {count_text(fit.sizes[-1])}"
+        sizes = f"{len(fit.sizes)} from {count_text(fit.sizes[0])} to {count_text(fit.sizes[-1])}"
         rows.append([fit.sweep, fit.row, fit.axis, sizes, _estimate_text(fit.exponent, "+.3f"), fit.trend, beyond])
     gap = f"gap to {comparison.baseline}, as size grows"
     return TextTable("Scaling", ["task", "mixer", "against", "sizes", "exponent", gap, "extrapolated"], rows)

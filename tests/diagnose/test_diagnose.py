@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import FAULTY
 from helpers.commands import invoke
 from helpers.mixers import RUNNING_MEAN, plugin_source
 from helpers.reports import runs
@@ -35,9 +36,9 @@ def store(tmp_path_factory):
         ([(1, 1, 0), (0.1, 0.1, 0)], ""),
         ([(0.5, 0.1, 0), (0.5, 0.1, 0)], "may have failed to train"),
         ([(1, 0.5, 0.2), (1, 0.5, 0)], "still improving"),
-        ([(1, 0.5, 0), (1, 0.1, 0), None], "Only one rate"),
-        ([(1, 0.5, 0), (1, 0.45, 0), None], "2 of 3 rates stop there while another mixer gets further"),
-        ([(1, 0.8, 0), (1, 0.8, 0)], "no other mixer gets further"),
+        ([(1, 0.5, 0), (1, 0.1, 0), None], "only at the rate"),
+        ([(1, 0.5, 0), (1, 0.45, 0), None], "at 2 of 3 rates while attention gets further"),
+        ([(1, 0.8, 0), (1, 0.8, 0)], "no other mixer does clearly better"),
     ],
 )
 def test_a_limit_of_the_mixer_is_told_from_one_of_training(store, by_rate, sentence):
@@ -54,7 +55,7 @@ def test_a_limit_of_the_mixer_is_told_from_one_of_training(store, by_rate, sente
             log_metrics(store.client, run_id, {"val/accuracy": metrics["val/accuracy"] - lost}, step)
         [record] = runs("mine", [0.5], metrics=metrics | {"val/loss": place})
         attempts.append(replace(record, run_id=run_id))
-    found = blame(store, Attempts(attempts), runs("attention", [0.9], metrics={"val/accuracy": 0.9}))
+    found = blame(store, Attempts(attempts), "" if "no other" in sentence else "attention")
     assert sentence in found and bool(found) == bool(sentence)
 
 
@@ -106,7 +107,9 @@ def test_a_plugin_gets_its_card_and_a_second_card_trains_nothing(write):
     line = "diagnose mine --plugin mine.py --set scale=2 --rival local --steps 2 --rates 0.01,0.02"
     first = invoke(line)
     assert [sentence.partition(". ")[0] for sentence in first.stdout.splitlines()] == list(TITLES)
-    assert Path("mine-card.html").read_text("utf-8").count("<img") == 6
+    assert Path("mine-card.html").read_text("utf-8").count("<img") == 11
+
+    assert "mine defines no step, so the size of its state is unknown" in first.stdout
 
     second = invoke(line)
     assert second.stderr.count(" 0 to run") == 4 and second.stdout.splitlines()[:5] == first.stdout.splitlines()[:5]
@@ -122,5 +125,13 @@ def test_a_plugin_gets_its_card_and_a_second_card_trains_nothing(write):
 def test_a_mixer_that_reads_ahead_is_told_why_five_probes_do_not_apply(write):
     write("mine.py", plugin_source())
     *probes, costs = invoke("diagnose mine --plugin mine.py -o card.png").stdout.splitlines()
-    assert len(probes) == 5 and all("does not apply: mine reads ahead" in sentence for sentence in probes)
+    assert len(probes) == 5 and "does not apply: mine reads ahead" in probes[0] and "causal model too" in probes[4]
     assert "a layer of mine takes" in costs and Path("card.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.long
+def test_a_mixer_that_only_claims_to_be_causal_is_refused_before_anything_trains(write):
+    write("faulty.py", FAULTY.read_text())
+    with pytest.raises(UsageError, match=r"peeks cannot be probed: .* breaks the rule 'future'"):
+        invoke("diagnose peeks --plugin faulty.py --rival local --rates 0.01,0.02")
+    assert not Store(None).experiments()

@@ -38,6 +38,7 @@ def test_exponents_trends_and_the_extrapolation_are_those_of_the_laws():
         "catches up": (power(3, -0.15), "its deficit shrinks"),
         "passes": (power(2.2, -0.2), "it overtakes"),
         "pulls away": (power(1.9, -0.2), "its lead grows"),
+        "starts level": (power(2, -0.05), "its deficit grows"),
         "keeps pace!": (power(2.5, -0.1), "no change is shown"),
     }
     fits = fits_of(*(swept(label, law) for label, (law, _) in laws.items()))

@@ -15,7 +15,7 @@ from mixmatrix.matrix.cell.checkpoint import unwrapped
 from mixmatrix.matrix.cell.memory import TooLarge, build_within_memory, check_pass_size
 from mixmatrix.matrix.cell.model import build_model, load_pattern, survey
 from mixmatrix.matrix.cell.state_budget import match_state
-from mixmatrix.matrix.events import Emit, Outcome, PreflightResult
+from mixmatrix.matrix.events import NOT_MATCHED, Emit, Outcome, PreflightResult
 from mixmatrix.matrix.plan.cells import Cell, short_hash
 from mixmatrix.mixers.collector import collecting
 from mixmatrix.registry import builtin
@@ -115,7 +115,7 @@ def _observed_marks(mixers: Mapping[Slot, MixerUnderTest], match: Match | None) 
     if before_the_class_token and not any(writes_to_prefix(mixer) for mixer in before_the_class_token):
         marks.append("cannot write to the class token, which is what the model reads")
     if match and abs(match.mismatch) > TOLERANCE:
-        marks.append(f"could not be matched: its size differs from the baseline's by {match.mismatch:+.1%}")
+        marks.append(f"{NOT_MATCHED}: its size differs from the baseline's by {match.mismatch:+.1%}")
     return marks
 
 

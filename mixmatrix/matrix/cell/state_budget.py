@@ -38,10 +38,7 @@ def match_state(cell: Cell, budget: Budget, debug: bool) -> Match:
         raise UsageError(f"no state can be matched to the baseline, {budget.baseline.label}: {error}") from error
     if target == 0:
         raise UsageError(f"the baseline, {budget.baseline.label}, keeps no state; name another with --baseline")
-    try:
-        mismatch = size_of(cell) / target - 1
-    except Unsupported as error:
-        raise Unsupported("it has no causal form, and so no state that could be matched") from error
+    mismatch = size_of(cell) / target - 1
 
     values = _state_options(cell, debug)
     if abs(mismatch) <= TOLERANCE or not values:

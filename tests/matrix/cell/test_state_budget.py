@@ -29,6 +29,7 @@ def test_each_mixer_gets_the_baselines_state_or_a_mark(write):
     assert "--set gla.key_share=1.0" in cells["gla"]["command"]
     assert cells["mamba"]["mismatch"] == 0 and cells["mamba"]["changes"]["options.mamba.state_size"] < 16
     assert not cells["rwkv"]["changes"] and "could not be matched" in cells["rwkv"]["marks"][0]
+    assert "state sizes matched (but not for rwkv)" in invoke("report").stdout
 
     with pytest.raises(UsageError, match="identity, keeps no state"):
         invoke(f"run {SMOKE} --mixers identity,gla --baseline identity --match state")
