@@ -15,7 +15,7 @@ from helpers.tasks import settings_of
 from mixmatrix import UsageError, devices
 from mixmatrix.matrix.executors.local import WorkerSlots
 from mixmatrix.matrix.plan import columns
-from mixmatrix.matrix.processes import Work
+from mixmatrix.matrix.processes import Work, start_server
 from mixmatrix.matrix.runner import prepared
 from mixmatrix.tasks.settings import TrainSettings
 
@@ -98,6 +98,7 @@ def test_only_workers_initialise_cuda_and_nothing_runs_on_the_cpu_in_its_place(t
 
 @pytest.mark.long
 def test_data_that_a_worker_describes_is_the_same(tmp_path, monkeypatch):
+    start_server([])
     settings = settings_of("recall")
     here = columns.make_task_config("recall", "smoke", settings, tmp_path, "here")
     monkeypatch.setattr(columns, "visible_gpus", lambda: ["0"])
@@ -107,12 +108,14 @@ def test_data_that_a_worker_describes_is_the_same(tmp_path, monkeypatch):
     assert (there.identity, there.samples) == (here.identity, here.samples)
 
 
+@pytest.mark.long
 def test_checks_are_spread_over_the_gpus_and_never_share_one(tmp_path):
     flags = {"preset": "smoke", "tasks": "recall", "mixers": "identity", "store": str(tmp_path / "runs")}
     with prepared(None, flags, debug=True) as runner:
         placement = runner.placement
     placement.debug, placement.slots = False, WorkerSlots(["4", "5,6"], cores=1)
     outcomes = []
+    start_server([])  # as a command does; later tests share the server
     work = Work(functools.partial(hold_the_gpu, tmp_path), tmp_path / "log.txt")
     placement.run_on_this_machine([work] * 5, lambda _, end: outcomes.append(end))
     assert [outcome.status for outcome in outcomes] == ["finished"] * 5

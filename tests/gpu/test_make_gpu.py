@@ -19,6 +19,7 @@ from mixmatrix.gpu import checks, mixers
 from mixmatrix.gpu.checks import Check, run_checks
 from mixmatrix.gpu.made_up import build_task, made_up
 from mixmatrix.matrix.plan.settings import task_class
+from mixmatrix.matrix.processes import start_server
 from mixmatrix.mixers.fast.tuned import runs_eagerly
 from mixmatrix.mixers.pom import PoM
 from mixmatrix.registry import builtin
@@ -88,6 +89,7 @@ def test_every_task_trains(tmp_path):
 
 @pytest.mark.long
 def test_it_goes_on_past_an_error_a_crash_and_a_hang_until_its_time_is_up(tmp_path, monkeypatch):
+    start_server([])  # with the usual imports, since later tests share the server
     sound = Check("identity", "mixers.check_mixer", (False,))
     assert next(run_checks([sound], time.monotonic() + 300, tmp_path / "log")).status == "ok"  # the server is up now
     monkeypatch.setattr(checks, "CHECK_SECONDS", 15)
