@@ -9,6 +9,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mixmatrix.adapters.loading import from_pretrained
     from mixmatrix.adapters.swap import swap
     from mixmatrix.api import run
     from mixmatrix.errors import CheckFailed, Unsupported, UsageError
@@ -58,6 +59,7 @@ __all__ = [
     "describe_labelled_images",
     "drawn_for_batch",
     "file_stamp",
+    "from_pretrained",
     "joined",
     "list_mixers",
     "load",
@@ -74,6 +76,7 @@ __all__ = [
 
 # The public names of each module.
 _EXPORTS = {
+    "adapters.loading": ["from_pretrained"],
     "adapters.swap": ["swap"],
     "api": ["run"],
     "errors": ["CheckFailed", "Unsupported", "UsageError"],

@@ -4,5 +4,6 @@ swap.py finds the attention layers (search.py) and asks each layer's library for
 then replaces the layer with a stand-in (stand_in.py). A stand-in translates each call, with its masks (masks.py) and
 its image's grid (grids.py), into the `Layout` that the mixer is given.
 
-torch_nn.py, timm.py and transformers.py each serve one library. mmdet.py registers a DETR with MMDetection.
+torch_nn.py, timm.py, transformers.py and diffusers.py each serve one library. saving.py and loading.py take a swapped
+model through `save_pretrained`. mmdet.py registers a DETR with MMDetection.
 """

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mixmatrix.adapters.grids import Grid, GridReader
+from mixmatrix.adapters.pretrained_heads import PretrainedHeads
 from mixmatrix.adapters.stand_in import StandIn
 from mixmatrix.errors import UsageError
 from mixmatrix.mixers.base import Mixer
@@ -45,7 +46,9 @@ class LayerSpec:
     Attributes:
         make_stand_in: wraps a mixer in a module that is called like the layer.
         weights: returns the layer's weights, under the names that `torch.nn.MultiheadAttention` has for them.
-        unusual_feature: what the layer has that those weights leave out, such as "a gate". Empty if there is nothing.
+        heads: what the layer does to its heads beyond projecting them, if anything.
+        window: the tokens that a causal layer reads, its own included, if it has a sliding window.
+        unusual_feature: what else the layer has, such as "a gate". Empty if there is nothing.
         positions: whether the model adds positions to the queries and keys.
         takes_hints: whether only the user can know how the layer is called. See `CallHints`.
         prefix: the number of tokens before the grid.
@@ -56,6 +59,8 @@ class LayerSpec:
     site: Site
     make_stand_in: Callable[[Mixer], StandIn]
     weights: Callable[[], Mapping[str, Tensor]]
+    heads: PretrainedHeads | None = None
+    window: int | None = None
     unusual_feature: str = ""
     positions: Literal["always", "maybe", "never"] = "never"
     takes_hints: bool = False
@@ -114,9 +119,9 @@ def class_named(module: nn.Module, *names: str) -> Any:
     return next((cls for cls in type(module).__mro__ if f"{cls.__module__}.{cls.__name__}" in names), None)
 
 
-def nearest_ancestor(ancestors: Sequence[nn.Module], class_name: str) -> Any:
-    """Return the innermost ancestor of this class, or None."""
-    return next((module for module in reversed(ancestors) if class_named(module, class_name)), None)
+def nearest_ancestor(ancestors: Sequence[nn.Module], *class_names: str) -> Any:
+    """Return the innermost ancestor of one of these classes, or None."""
+    return next((module for module in reversed(ancestors) if class_named(module, *class_names)), None)
 
 
 def multihead_state_dict(qkv: Sequence[Any], out: Any) -> dict[str, Tensor]:
@@ -140,7 +145,7 @@ def altered_projection(layer: nn.Module, class_name: str, *names: str) -> str:
     Return an empty string if all are plain modules of the class `class_name`.
     """
     for name in names:
-        projection = getattr(layer, name)
+        projection = layer.get_submodule(name)
         cls = type(projection)
         if f"{cls.__module__}.{cls.__name__}" != class_name or "forward" in vars(projection):
             return f"a {name} that was wrapped or replaced ({cls.__name__})"

@@ -59,6 +59,13 @@ def split_padding(allowed: Tensor | None, batch: int, causal: bool = False) -> t
     return keep.expand(batch, -1), None
 
 
+def without_window(allowed: Tensor, window: int) -> Tensor:
+    """Take a sliding window out of a causal mask [B or 1, N, N], if the mask hides nothing else but padding."""
+    N = allowed.shape[1]
+    unwindowed = allowed.diagonal(dim1=1, dim2=2)[:, None] & causal_mask(N, N, allowed.device)
+    return unwindowed if torch.equal(unwindowed.triu(1 - window), allowed) else allowed
+
+
 def intersect(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     """Return the mask that allows what both allow. None allows everything."""
     if first is None:

@@ -8,14 +8,18 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from mixmatrix.adapters import timm, torch_nn, transformers
+from mixmatrix.adapters import diffusers, timm, torch_nn, transformers
 from mixmatrix.adapters.layer_spec import LayerSpec, class_named
 from mixmatrix.adapters.stand_in import StandIn
 from mixmatrix.errors import Unsupported, UsageError
 
 Selection = int | str | Iterable[int | str] | None  # what `swap` takes as `layers`
-LIBRARIES = (torch_nn, timm, transformers)
+LIBRARIES = (torch_nn, timm, transformers, diffusers)
 ATTENTION_CLASSES = tuple(name for library in LIBRARIES for name in library.ATTENTION_CLASSES)
+KNOWN_MODELS = (
+    "torch.nn.MultiheadAttention, timm's Attention, diffusers' DiT, and transformers' Llama, Qwen2, Qwen3, Mistral, "
+    "GPT-2, BERT, RoBERTa, DistilBERT, ViT, DINOv2 and DETR"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +47,11 @@ class AttentionLayer:
 
 
 def find_layers(model: nn.Module) -> list[AttentionLayer]:
-    """Return the model's attention layers and stand-ins. A shared module is listed once for each of its paths."""
+    """Return the model's attention layers and stand-ins. A shared module is listed once for each of its paths.
+
+    Raises:
+        Unsupported: if the model has none that `swap` knows.
+    """
     if not isinstance(model, nn.Module):
         raise UsageError(f"swap takes a torch.nn.Module, not a {type(model).__name__}")
     if class_named(model, *ATTENTION_CLASSES):
@@ -51,12 +59,20 @@ def find_layers(model: nn.Module) -> list[AttentionLayer]:
 
     # A mixer may itself hold attention, so nothing inside a layer that was found is looked at.
     modules = dict(model.named_modules(remove_duplicate=False))
+
+    def ancestors_of(path: str) -> tuple[nn.Module, ...]:
+        parts = path.split(".")
+        return tuple(modules[".".join(parts[:end])] for end in range(len(parts)))
+
     paths: list[str] = []
     for path, module in modules.items():
         if not path or (paths and path.startswith(f"{paths[-1]}.")):
             continue
-        if isinstance(module, StandIn) or class_named(module, *ATTENTION_CLASSES):
+        is_attention = isinstance(module, StandIn) or class_named(module, *ATTENTION_CLASSES)
+        if is_attention and not diffusers.is_outside_a_dit(module, ancestors_of(path)):
             paths.append(path)
+    if not paths:
+        raise Unsupported(f"found no attention to replace in this {type(model).__name__}: swap knows {KNOWN_MODELS}")
 
     stacks = defaultdict(list)
     for path in paths:
@@ -64,9 +80,7 @@ def find_layers(model: nn.Module) -> list[AttentionLayer]:
     layers = []
     for path in paths:
         stack = stacks[_stack_name(path)]
-        parts = path.split(".")
-        ancestors = tuple(modules[".".join(parts[:end])] for end in range(len(parts)))
-        layers.append(AttentionLayer(path, modules[path], ancestors, stack.index(path), len(stack)))
+        layers.append(AttentionLayer(path, modules[path], ancestors_of(path), stack.index(path), len(stack)))
     return layers
 
 
@@ -80,11 +94,6 @@ def _stack_name(path: str) -> str:
 
 def select_layers(layers: list[AttentionLayer], selection: Selection) -> list[AttentionLayer]:
     """Return the layers to swap: those that `selection` names, or by default all that are not yet swapped."""
-    if not layers:
-        raise Unsupported(
-            "found no attention to replace: swap knows torch.nn.MultiheadAttention, timm's Attention, and "
-            "transformers' ViT, DETR and GPT-2"
-        )
     if selection is None:
         # If all are swapped already, selecting them gives the error below.
         selected = [layer for layer in layers if not isinstance(layer.module, StandIn)] or layers

@@ -1,11 +1,13 @@
 """The base class of the modules that stand in for a library's attention layer."""
 
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor, nn
 
 from mixmatrix.adapters.grids import Grid, GridWatch
 from mixmatrix.adapters.masks import causal_mask, intersect
+from mixmatrix.adapters.saving import wrap_save_pretrained
 from mixmatrix.errors import Unsupported
 from mixmatrix.mixers.attention import Attention
 from mixmatrix.mixers.base import Mixer
@@ -22,6 +24,8 @@ class StandIn(nn.Module):
     """Holds a mixer. A subclass is called like the layer that it replaces, and translates the call for `mix`."""
 
     causal_advice = ""  # is added to the error about a mask that the mixer cannot take
+    keeps_outputs_at_padding = True  # with plain attention
+    swap_arguments: dict[str, Any]  # that would make this stand-in again, which `save_pretrained` records
 
     def __init__(self, mixer: Mixer) -> None:
         super().__init__()
@@ -29,6 +33,11 @@ class StandIn(nn.Module):
         self.grid: Grid | GridWatch | None = None
         self.prefix = 0
         self.writes_to_prefix = True
+        wrap_save_pretrained()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        wrap_save_pretrained()  # a model may be unpickled in a process that has swapped nothing
 
     def mix(self, x: Tensor, layout: Layout, causal: bool = False) -> Tensor:
         """Call the mixer, adding the grid and the prefix. With `causal`, the call is causal whatever its mask."""
@@ -38,7 +47,8 @@ class StandIn(nn.Module):
 
         # The libraries' attention hides padding from the keys only, and models do read its outputs at the padding.
         keep = source_keep(layout)
-        if keep is not None and not self.mixer.site.cross and is_plain_attention(self.mixer):
+        is_exact = self.keeps_outputs_at_padding and is_plain_attention(self.mixer)
+        if keep is not None and not self.mixer.site.cross and is_exact:
             layout = replace(layout, keep=None)
             mask = intersect(mask, keep[:, None].expand(-1, x.shape[1], -1))
 

@@ -1,10 +1,11 @@
 """Replace the attention of a user's own model. Every stand-in is built and checked before the first is put in."""
 
+import os
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -16,18 +17,23 @@ from mixmatrix.adapters.layer_spec import CallHints, LayerSpec
 from mixmatrix.adapters.search import AttentionLayer, Selection, find_layers, select_layers
 from mixmatrix.adapters.stand_in import StandIn, is_plain_attention
 from mixmatrix.errors import Unsupported, UsageError
+from mixmatrix.mixers.attention import Attention
 from mixmatrix.mixers.base import Mixer
+from mixmatrix.mixers.window import Window
 from mixmatrix.registry.catalog import MIXERS, Plugin
 from mixmatrix.registry.factory import build_mixer
 from mixmatrix.registry.options import SITE_FIELDS, check_options
+from mixmatrix.registry.plugins.loader import load_plugins
 from mixmatrix.registry.slots import find_inherit_attention
 
 SETTABLE_SITE_FIELDS = frozenset({"heads", "max_len"})  # the others are read from the model
 
+GivenMixer = str | os.PathLike[str] | type
+
 
 def swap(
     model: nn.Module,
-    mixer: str,
+    mixer: GivenMixer,
     *,
     layers: Selection = None,
     adapt: bool = False,
@@ -39,13 +45,14 @@ def swap(
 ) -> dict[str, nn.Module]:
     """Replace a model's attention layers with a mixer, in place.
 
-    It knows `torch.nn.MultiheadAttention`, timm's `Attention`, and the ViT, DETR and GPT-2 of transformers. `causal`,
-    `cross`, `grid` and `prefix` are for layers that do not record how they are called, such as torch's. If an error is
-    raised, the model is unchanged.
+    It knows `torch.nn.MultiheadAttention`, timm's `Attention`, the DiT of diffusers, and the Llama, Qwen2, Qwen3,
+    Mistral, GPT-2, BERT, RoBERTa, DistilBERT, ViT, DINOv2 and DETR of transformers. `causal`, `cross`, `grid` and
+    `prefix` are for layers that do not record how they are called, such as torch's. If an error is raised, the model is
+    unchanged.
 
     Args:
         model: the module that holds the attention layers.
-        mixer: one of `list_mixers()`.
+        mixer: one of `list_mixers()`, a mixer's class, or a `.py` file that registers one mixer.
         layers: an index in a stack of layers, a path with wildcards, or a list of them. The default is all layers that
             are not yet swapped.
         adapt: also allow the bridges that make a different model.
@@ -62,12 +69,10 @@ def swap(
         Unsupported: if the mixer does not fit a layer, or a layer cannot be replaced.
         UsageError: if an argument is not valid.
     """
-    if not isinstance(mixer, str):
-        raise UsageError(f"swap takes the name of a registered mixer, not a {type(mixer).__name__}")
     fixed_fields = sorted(options.keys() & (SITE_FIELDS - SETTABLE_SITE_FIELDS))
     if fixed_fields:
         raise UsageError(f"{fixed_fields[0]} is read from the model, so leave it out")
-    plugin = MIXERS.get(mixer)
+    plugin = plugin_for(mixer)
     hints = CallHints(causal=causal, cross=cross, grid=grid, prefix=prefix)
     site_fields = {name: options.pop(name) for name in options.keys() & SETTABLE_SITE_FIELDS}
     check_options(plugin, options)
@@ -91,14 +96,37 @@ def swap(
         warnings.warn(caution, stacklevel=2)
 
     # Nothing can be refused any more, so the model is changed.
+    arguments = {"mixer": plugin.name, "built_in": plugin.built_in, "adapt": adapt, **site_fields, **options}
+    arguments |= {name: hint for name, hint in asdict(hints).items() if hint is not None}
     for layer in selected:
         spec, stand_in = specs[layer.module], stand_ins[layer.module]
         if spec.image_model and spec.image_model.embedding is not None:
             stand_in.grid = GridWatch.on(spec.image_model.embedding, spec.image_model.read_grid)
+        stand_in.swap_arguments = arguments
         spec.prepare_model()
         parent = layer.ancestors[-1]
         parent.register_module(layer.path.rpartition(".")[2], stand_in)
     return {layer.path: layer.module for layer in selected}
+
+
+def plugin_for(mixer: GivenMixer) -> Plugin:
+    """Find the mixer that is given by its name, its class or its file. A class need not be registered."""
+    if isinstance(mixer, type) and issubclass(mixer, nn.Module):
+        registered = (plugin for plugin in MIXERS.loaded.values() if plugin.cls is mixer and not plugin.built_in)
+        return next(registered, None) or Plugin(mixer.__name__, mixer, built_in=False)
+    if not isinstance(mixer, str | os.PathLike):
+        raise UsageError(f"swap takes the name, the class or the file of a mixer, not a {type(mixer).__name__}")
+    if isinstance(mixer, str) and not mixer.endswith(".py"):
+        return MIXERS.get(mixer)
+
+    loaded = load_plugins([os.fspath(mixer)])
+    if loaded.problems:
+        raise UsageError(loaded.problems[0])
+    if not loaded.mixers:
+        raise UsageError(f'{mixer} registers no mixer; put @register_mixer("NAME") above its class')
+    if len(loaded.mixers) > 1:
+        raise UsageError(f"{mixer} registers {', '.join(loaded.mixers)}; they are loaded now, so pass one by its name")
+    return MIXERS.get(loaded.mixers[0])
 
 
 @contextmanager
@@ -131,6 +159,9 @@ def _build_stand_in(
     uses = {"pos"} if adapt and spec.positions != "never" else set()
     with torch.device("cpu"):
         mixer = build_mixer(plugin, options, spec.site, adapt=adapt, uses=uses)
+        must_be_exact = is_plain_attention(mixer)
+        if must_be_exact and spec.window:
+            mixer = Window(spec.site, spec.window)
     _require_mixer_to_fit(plugin, options, spec, mixer)
 
     # Give it the old layer's device and type. `Module.to` would make a complex weight real.
@@ -138,11 +169,11 @@ def _build_stand_in(
 
     # Start it from the old weights, if it can take them and they say all that the layer did.
     inherit_attention = find_inherit_attention(mixer)
-    feature = spec.unusual_feature
+    feature = spec.unusual_feature or _pass_on_heads(spec, mixer)
     if inherit_attention and not feature:
         with torch.no_grad():
             inherit_attention(spec.weights())
-    elif is_plain_attention(mixer):
+    elif must_be_exact:
         raise Unsupported(f"{plugin.name} cannot give the outputs of a layer with {feature}")
     elif inherit_attention:
         cautions.append(f"{plugin.name} starts untrained: it cannot take the weights of a layer with {feature}")
@@ -151,6 +182,19 @@ def _build_stand_in(
     stand_in.grid = spec.grid
     stand_in.prefix = spec.prefix
     return stand_in
+
+
+def _pass_on_heads(spec: LayerSpec, mixer: Mixer) -> str:
+    """Give the mixer the old layer's form of heads. If it cannot take that, return what it cannot take."""
+    if spec.heads is None:
+        return ""
+    attention = next((module for module in mixer.modules() if isinstance(module, Attention)), None)
+    if attention is None:
+        return "QK norm" if spec.heads.frequencies is None else "rotary positions"
+    if not spec.heads.can_go_into(attention):
+        return "heads that do not add up to its width"
+    spec.heads.put_into(attention)
+    return ""
 
 
 def _require_mixer_to_fit(plugin: Plugin, options: Mapping[str, Any], spec: LayerSpec, mixer: Mixer) -> None:

@@ -17,6 +17,7 @@ from mixmatrix.adapters.layer_spec import (
     nearest_ancestor,
 )
 from mixmatrix.adapters.masks import from_sdpa, split_padding
+from mixmatrix.adapters.pretrained_heads import PretrainedHeads
 from mixmatrix.adapters.stand_in import StandIn
 from mixmatrix.errors import Unsupported
 from mixmatrix.mixers.base import Mixer
@@ -32,10 +33,12 @@ def describe(layer: Any, ancestors: Sequence[nn.Module]) -> LayerSpec:
     if layer.proj.out_features != dim:
         raise Unsupported(f"a mixer keeps the width, and this layer maps {dim} to {layer.proj.out_features}")
     bias = layer.qkv.bias is not None
+    has_qk_norm = not (isinstance(layer.q_norm, nn.Identity) and isinstance(layer.k_norm, nn.Identity))
     spec = LayerSpec(
         site=Site(dim=dim, heads=layer.num_heads, bias=bias, dropout=layer.attn_drop.p, init_std=0.02),
         make_stand_in=lambda mixer: TimmMixing(mixer, layer.proj_drop.p),
         weights=lambda: multihead_state_dict([layer.qkv], layer.proj),
+        heads=PretrainedHeads(layer.head_dim, layer.num_heads, (layer.q_norm, layer.k_norm)) if has_qk_norm else None,
         unusual_feature=_unusual_feature(layer),
     )
     vit = nearest_ancestor(ancestors, "timm.models.vision_transformer.VisionTransformer")
@@ -64,7 +67,6 @@ def describe(layer: Any, ancestors: Sequence[nn.Module]) -> LayerSpec:
 def _unusual_feature(layer: Any) -> str:
     """Name the first way in which the layer departs from plain attention, or return an empty string."""
     features = {
-        "qk_norm": not (isinstance(layer.q_norm, nn.Identity) and isinstance(layer.k_norm, nn.Identity)),
         "a norm before its output projection": not isinstance(layer.norm, nn.Identity),
         "a gate": layer.gate is not None,
         "heads that do not add up to its width": layer.attn_dim != layer.qkv.in_features,

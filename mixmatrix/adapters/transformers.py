@@ -1,4 +1,4 @@
-"""A mixer in the place of the attention of transformers' ViT, DETR and GPT-2."""
+"""Describe the attention layers of transformers' models, so that a mixer can take their place."""
 
 import math
 from collections.abc import Sequence
@@ -19,49 +19,72 @@ from mixmatrix.adapters.layer_spec import (
     multihead_state_dict,
     nearest_ancestor,
 )
-from mixmatrix.adapters.masks import from_sdpa, split_padding
+from mixmatrix.adapters.pretrained_heads import PretrainedHeads
 from mixmatrix.adapters.stand_in import StandIn
+from mixmatrix.adapters.transformers_stand_ins import (
+    BertMixing,
+    CrossMixing,
+    GPT2Mixing,
+    LlamaMixing,
+    SelfMixing,
+    check_implementation,
+)
 from mixmatrix.errors import Unsupported
 from mixmatrix.mixers.base import Mixer
-from mixmatrix.mixers.layout import Layout
 from mixmatrix.mixers.site import Site
 
-VIT, DETR, GPT2 = (f"transformers.models.{name}.modeling_{name}" for name in ("vit", "detr", "gpt2"))
-ATTENTION_CLASSES = (
-    f"{VIT}.ViTAttention",
-    f"{DETR}.DetrSelfAttention",
-    f"{DETR}.DetrCrossAttention",
-    f"{GPT2}.GPT2Attention",
+VIT, DINOV2, DETR, GPT2, BERT, ROBERTA, DISTILBERT, LLAMA, QWEN2, QWEN3, MISTRAL = (
+    f"transformers.models.{name}.modeling_{name}"
+    for name in ("vit", "dinov2", "detr", "gpt2", "bert", "roberta", "distilbert", "llama", "qwen2", "qwen3", "mistral")
 )
+# With these kinds of rotary positions, the frequencies change with the input's length.
+_CHANGING_ROTATIONS = ("dynamic", "longrope")
 
 
 def describe(layer: Any, ancestors: Sequence[nn.Module]) -> LayerSpec:
     """Describe one of transformers' attention layers, given the modules around it."""
-    _check_implementation(layer.config)
-    by_module = {VIT: _describe_in_vit, DETR: _describe_in_detr, GPT2: _describe_in_gpt2}
-    describe_in_model = by_module[class_named(layer, *ATTENTION_CLASSES).__module__]
+    check_implementation(getattr(layer, "self", layer).config)
+    cls = class_named(layer, *ATTENTION_CLASSES)
+    spec = _DESCRIBERS[f"{cls.__module__}.{cls.__name__}"](layer, ancestors)
     model = nearest_ancestor(ancestors, "transformers.modeling_utils.PreTrainedModel")
-    return replace(describe_in_model(layer, ancestors), prepare_model=partial(_add_output_attentions_guard, model))
+    return replace(spec, prepare_model=partial(_add_output_attentions_guard, model))
+
+
+# Models of images
 
 
 def _describe_in_vit(layer: Any, ancestors: Sequence[nn.Module]) -> LayerSpec:
     vit = nearest_ancestor(ancestors, f"{VIT}.ViTModel")
     if vit is None:
         raise Unsupported("its grid is known to the ViTModel around it; pass that, and choose with layers=")
-    patches = vit.embeddings.patch_embeddings
     classifies = nearest_ancestor(ancestors, f"{VIT}.ViTForImageClassification") is not None
     reads_prefix = None
     if classifies or vit.pooler is not None:
         reads_prefix = True
     elif nearest_ancestor(ancestors, f"{VIT}.ViTForMaskedImageModeling") is not None:
         reads_prefix = False
+    advice = "" if classifies else "build it with add_pooling_layer=False"
+    return _describe_among_patches(layer, vit, reads_prefix, advice)
+
+
+def _describe_in_dinov2(layer: Any, ancestors: Sequence[nn.Module]) -> LayerSpec:
+    """DINOv2's classifier reads the mean of the patches too, so it does not depend on the class token."""
+    dino = nearest_ancestor(ancestors, f"{DINOV2}.Dinov2Model", f"{DINOV2}.Dinov2Backbone")
+    if dino is None:
+        raise Unsupported("its grid is known to the Dinov2Model around it; pass that, and choose with layers=")
+    return _describe_among_patches(layer, dino, None, "")
+
+
+def _describe_among_patches(layer: Any, model: Any, reads_prefix: bool | None, readout_advice: str) -> LayerSpec:
+    """Describe a layer whose tokens are a class token and the patches of an image."""
+    patches = model.embeddings.patch_embeddings
     image_model = ImageModel(
-        model=vit,
+        model=model,
         embedding=patches.projection,
         read_grid=of_feature_map,
         default_grid=tuple(side // patch for side, patch in zip(patches.image_size, patches.patch_size, strict=True)),
         reads_prefix=reads_prefix,
-        readout_advice="" if classifies else "build it with add_pooling_layer=False",
+        readout_advice=readout_advice,
     )
     spec = _describe_projections(layer, layer.config.initializer_range)
     site = replace(spec.site, grid_dims=2, max_len=1 + patches.num_patches)
@@ -106,6 +129,80 @@ def _describe_projections(layer: Any, init_std: float) -> LayerSpec:
     )
 
 
+# Encoders of text
+
+
+def _describe_in_bert(layer: Any, ancestors: Sequence[nn.Module]) -> LayerSpec:
+    config = layer.self.config
+    if config.is_decoder or layer.is_cross_attention:
+        raise Unsupported(f"this {config.model_type} is a decoder, and swap knows it only as an encoder")
+    spec = _describe_in_encoder(
+        layer, config, layer.self.dropout.p, "self.query", "self.key", "self.value", "output.dense"
+    )
+    return replace(spec, make_stand_in=lambda mixer: BertMixing(mixer, config, layer.output))
+
+
+def _describe_in_distilbert(layer: Any, ancestors: Sequence[nn.Module]) -> LayerSpec:
+    return _describe_in_encoder(layer, layer.config, layer.dropout.p, "q_lin", "k_lin", "v_lin", "out_lin")
+
+
+def _describe_in_encoder(layer: Any, config: Any, dropout: float, *projections: str) -> LayerSpec:
+    *qkv, out = map(layer.get_submodule, projections)
+    site = Site(
+        dim=config.hidden_size,
+        heads=config.num_attention_heads,
+        max_len=config.max_position_embeddings,
+        dropout=dropout,
+        init_std=config.initializer_range,
+    )
+    return LayerSpec(
+        site=site,
+        make_stand_in=lambda mixer: SelfMixing(mixer, config),
+        weights=lambda: multihead_state_dict(qkv, out),
+        unusual_feature=altered_projection(layer, LINEAR, *projections),
+    )
+
+
+# Language models
+
+
+def _describe_in_llama(layer: Any, ancestors: Sequence[nn.Module]) -> LayerSpec:
+    """Describe a layer of Llama, or of Qwen2, Qwen3 or Mistral, which add biases, QK norm or a sliding window."""
+    config = layer.config
+    rotary = next((model.rotary_emb for model in reversed(ancestors) if hasattr(model, "rotary_emb")), None)
+    if rotary is None:
+        raise Unsupported("its rotary positions are known to the model around it; pass that, and choose with layers=")
+    if not getattr(config, "is_causal", True):
+        raise Unsupported("a language model is swapped as causal, and this one has is_causal=False")
+    # Qwen says for each layer whether it has a window, and Mistral for the whole model.
+    owner = config if class_named(layer, f"{MISTRAL}.MistralAttention") else layer
+    window = getattr(owner, "sliding_window", None)
+
+    unusual_feature = altered_projection(layer, LINEAR, "q_proj", "k_proj", "v_proj", "o_proj")
+    if rotary.rope_type in _CHANGING_ROTATIONS:
+        unusual_feature = f"rotary positions of the type {rotary.rope_type!r}"
+    norms = (layer.q_norm, layer.k_norm) if hasattr(layer, "q_norm") else (nn.Identity(), nn.Identity())
+    site = Site(
+        dim=config.hidden_size,
+        heads=config.num_attention_heads,
+        causal=True,
+        max_len=config.max_position_embeddings,
+        bias=layer.q_proj.bias is not None,
+        dropout=layer.attention_dropout,
+        init_std=config.initializer_range,
+    )
+    return LayerSpec(
+        site=site,
+        make_stand_in=lambda mixer: LlamaMixing(mixer, config, layer.layer_idx, window),
+        weights=lambda: multihead_state_dict([layer.q_proj, layer.k_proj, layer.v_proj], layer.o_proj),
+        heads=PretrainedHeads(
+            layer.head_dim, config.num_key_value_heads, norms, rotary.inv_freq, rotary.attention_scaling
+        ),
+        window=window,
+        unusual_feature=unusual_feature,
+    )
+
+
 def _describe_in_gpt2(layer: Any, ancestors: Sequence[nn.Module]) -> LayerSpec:
     config = layer.config
     cross = layer.is_cross_attention
@@ -146,14 +243,6 @@ def _fold_scale_into_queries(weights: dict[str, Tensor], layer: Any) -> dict[str
     return weights
 
 
-def _check_implementation(config: Any) -> None:
-    """Refuse flash attention and the like, which pass padding and packed sequences in forms of their own."""
-    if config._attn_implementation not in (None, "eager", "sdpa"):
-        raise Unsupported(
-            f'use attn_implementation="sdpa" or "eager" with a mixer, not {config._attn_implementation!r}'
-        )
-
-
 def _add_output_attentions_guard(model: nn.Module | None) -> None:
     if model is not None and _refuse_attentions not in model._forward_pre_hooks.values():
         model.register_forward_pre_hook(_refuse_attentions, with_kwargs=True)
@@ -166,105 +255,18 @@ def _refuse_attentions(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
         raise Unsupported("a swapped layer has no attention weights, so output_attentions must be off")
 
 
-class Mixing(StandIn):
-    """The base class of the stand-ins in transformers' models."""
-
-    def __init__(self, mixer: Mixer, config: Any) -> None:
-        super().__init__(mixer)
-        self.config = config
-        for module in self.modules():  # or a model that later wraps this one would initialise the weights again
-            vars(module)["_is_hf_initialized"] = True
-
-    def convert_mask(self, mask: Tensor | None, x: Tensor) -> Tensor | None:
-        _check_implementation(self.config)
-        return from_sdpa(mask, x.shape[1])
-
-
-class SelfMixing(Mixing):
-    """Stands in for the self-attention of ViT and DETR."""
-
-    def forward(
-        self,
-        hidden_states: Tensor,
-        attention_mask: Tensor | None = None,
-        position_embeddings: Tensor | None = None,
-        is_causal: bool | None = None,
-        **_: Any,
-    ) -> tuple[Tensor, None]:
-        keep, mask = split_padding(self.convert_mask(attention_mask, hidden_states), len(hidden_states))
-        causal = bool(is_causal) and attention_mask is None
-        return self.mix(hidden_states, Layout(keep=keep, mask=mask, pos=position_embeddings), causal), None
-
-
-class CrossMixing(Mixing):
-    """Stands in for the cross-attention of DETR's decoder."""
-
-    def forward(
-        self,
-        hidden_states: Tensor,
-        key_value_states: Tensor,
-        attention_mask: Tensor | None = None,
-        position_embeddings: Tensor | None = None,
-        encoder_position_embeddings: Tensor | None = None,
-        **_: Any,
-    ) -> tuple[Tensor, None]:
-        keep, mask = split_padding(self.convert_mask(attention_mask, hidden_states), len(hidden_states))
-        layout = Layout(
-            pos=position_embeddings,
-            context=key_value_states,
-            context_keep=keep,
-            context_pos=encoder_position_embeddings,
-            mask=mask,
-        )
-        return self.mix(hidden_states, layout), None
-
-
-class GPT2Mixing(Mixing):
-    """Stands in for GPT-2's attention, and keeps the mixer's state in the model's cache."""
-
-    def __init__(self, mixer: Mixer, config: Any, layer_idx: int, dropout: float) -> None:
-        super().__init__(mixer, config)
-        self.layer_idx = layer_idx
-        self.resid_dropout = nn.Dropout(dropout)
-
-    def forward(
-        self,
-        hidden_states: Tensor,
-        cache: Any = None,
-        attention_mask: Tensor | None = None,
-        encoder_hidden_states: Tensor | None = None,
-        encoder_attention_mask: Tensor | None = None,
-        is_causal: bool | None = None,
-        past_key_values: Any = None,
-        **_: Any,
-    ) -> tuple[Tensor, None]:
-        x = hidden_states
-        if self.mixer.site.cross:
-            keep, mask = split_padding(self.convert_mask(encoder_attention_mask, x), len(x))
-            y = self.mix(x, Layout(context=encoder_hidden_states, context_keep=keep, mask=mask))
-        elif is_causal is False:
-            raise Unsupported("a swapped GPT-2 is causal, so it cannot be called with is_causal=False")
-        else:
-            y = self._decode(x, self.convert_mask(attention_mask, x), past_key_values if cache is None else cache)
-        return self.resid_dropout(y), None
-
-    def _decode(self, x: Tensor, allowed: Tensor | None, cache: Any) -> Tensor:
-        """Mix the new tokens x [B, N, D], after any that the cache holds. `allowed` is [B or 1, N, past + N]."""
-        from mixmatrix.adapters.transformers_cache import mixer_layer_of
-
-        cached = None if cache is None else mixer_layer_of(cache, self.layer_idx)
-        past = 0 if cached is None else cached.length
-        keep, mask = split_padding(None if allowed is None else allowed[..., past:], len(x), causal=True)
-        if cached is not None and past:
-            cached.check_past(None if allowed is None else allowed[..., :past])
-            return cached.step(self.mixer, x, Layout(keep=keep, mask=mask))
-
-        # GPT-2 opens a cache unless told not to. Training and scoring never read it, and want the parallel form.
-        # A prompt to generate from has no mask but padding, and none of that at its end.
-        may_generate = not self.training and mask is None and (keep is None or keep[:, -1].all())
-        if cached is not None and may_generate:
-            return cached.step(self.mixer, x, Layout(keep=keep))
-        y = self.mix(x, Layout(keep=keep, mask=mask), causal=mask is None)
-        if cached is not None:
-            cached.defer(x, keep, mask)
-        return y
+_DESCRIBERS = {
+    f"{VIT}.ViTAttention": _describe_in_vit,
+    f"{DINOV2}.Dinov2Attention": _describe_in_dinov2,
+    f"{DETR}.DetrSelfAttention": _describe_in_detr,
+    f"{DETR}.DetrCrossAttention": _describe_in_detr,
+    f"{BERT}.BertAttention": _describe_in_bert,
+    f"{ROBERTA}.RobertaAttention": _describe_in_bert,
+    f"{DISTILBERT}.DistilBertSelfAttention": _describe_in_distilbert,
+    f"{GPT2}.GPT2Attention": _describe_in_gpt2,
+    f"{LLAMA}.LlamaAttention": _describe_in_llama,
+    f"{QWEN2}.Qwen2Attention": _describe_in_llama,
+    f"{QWEN3}.Qwen3Attention": _describe_in_llama,
+    f"{MISTRAL}.MistralAttention": _describe_in_llama,
+}
+ATTENTION_CLASSES = tuple(_DESCRIBERS)

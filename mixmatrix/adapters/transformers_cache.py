@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from transformers.cache_utils import CacheLayerMixin, DynamicLayer
+from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
 from mixmatrix.errors import Unsupported
 from mixmatrix.mixers.base import Mixer, State
@@ -22,24 +22,28 @@ def mixer_layer_of(cache: Any, index: int) -> "MixerCacheLayer":
     layer = layers[index] if index < len(layers) else None
     if isinstance(layer, MixerCacheLayer):
         return layer
-    if layer is None or type(layer) is not DynamicLayer or cache.offloading:
+    if layer is None or type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) or cache.offloading:
         raise Unsupported(
             "a mixer keeps its state in the default DynamicCache; it cannot be static, quantised or offloaded"
         )
     if layer.get_seq_length():
         raise Unsupported("this cache holds the keys and values of a model that was not swapped; start a new one")
-    layers[index] = MixerCacheLayer()
+    layers[index] = MixerCacheLayer(getattr(layer, "sliding_window", None))
     return layers[index]
 
 
 class MixerCacheLayer(CacheLayerMixin):
-    """Holds a mixer's decoding state, and answers the calls that transformers makes on a layer of its cache."""
+    """Holds a mixer's decoding state, and answers the calls that transformers makes on a layer of its cache.
 
-    is_sliding = False
+    Args:
+        window: the sliding window of the layer that it replaces. The other layers' masks may be sized by this one.
+    """
+
     supports_early_init = False
 
-    def __init__(self) -> None:
+    def __init__(self, window: int | None) -> None:
         super().__init__()
+        self.window, self.is_sliding = window, window is not None
         self.reset()
 
     def reset(self) -> None:
@@ -68,6 +72,8 @@ class MixerCacheLayer(CacheLayerMixin):
         Only the numbers of tokens are compared, so that the cache's size stays constant.
         """
         assert self.real is not None
+        if self.window and allowed is not None:  # the mask no longer shows all earlier tokens
+            return
         readable = self.length if allowed is None else allowed.sum(2)
         if (self.real[:, None] != readable).any():
             raise Unsupported(
@@ -98,7 +104,8 @@ class MixerCacheLayer(CacheLayerMixin):
         return self.length
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.length + query_length, 0
+        shown = min(self.length, self.window - 1) if self.window else self.length
+        return shown + query_length, self.length - shown
 
     def get_max_length(self) -> int:
         return -1

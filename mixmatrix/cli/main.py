@@ -454,7 +454,7 @@ def export(
         Path | None, option("FILE_OR_FOLDER", "By default named after the run.", "--output", "-o")
     ] = None,
     format: Annotated[
-        Literal["safetensors", "mlflow", "onnx"] | None,
+        Literal["safetensors", "mlflow", "transformers", "onnx"] | None,
         typer.Option(help="By default as -o says, or else safetensors."),
     ] = None,
     settings: RunSettings = None,
@@ -462,7 +462,7 @@ def export(
     store: StoreLocation = None,
     plugins: Plugins = None,
 ) -> None:
-    """Write a trained run as safetensors, as an MLflow model, or as ONNX that is verified against PyTorch."""
+    """Write a trained run as safetensors, as an MLflow or a transformers model, or as ONNX that is verified."""
     from mixmatrix.cli.trained import export_command
     from mixmatrix.trained.saved_model import open_saved_model
 

@@ -20,7 +20,7 @@ from mixmatrix.trained.export import export
 from mixmatrix.trained.saved_model import SavedModel
 
 _EXAMPLE_SETTING = "model.image_size=384"
-_SUFFIX_OF_FORMAT = {"safetensors": ".safetensors", "onnx": ".onnx", "mlflow": ""}
+_SUFFIX_OF_FORMAT = {"safetensors": ".safetensors", "onnx": ".onnx", "mlflow": "", "transformers": ""}
 
 
 # predict
@@ -126,7 +126,7 @@ def export_command(saved: SavedModel, set_flags: list[str] | None, format: str |
 
 def _export_format(output: Path, requested: str | None) -> str:
     """Return the format that the output's suffix stands for. It must agree with `--format`, if that is given."""
-    if requested == "mlflow":  # a folder may have any name
+    if requested in ("mlflow", "transformers"):  # a folder may have any name
         return requested
     for format, suffix in _SUFFIX_OF_FORMAT.items():
         if output.suffix.lower() == suffix and requested in (None, format):

@@ -5,6 +5,7 @@ o_t = sum_j softmax_j(q_t . k_j / sqrt(d)) v_j        for each head, over the to
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ from mixmatrix.mixers.ops.masks import readable
 from mixmatrix.mixers.ops.precision import upcast
 from mixmatrix.mixers.ops.projections import Projected, merge
 from mixmatrix.mixers.ops.rotary import rotary_angles, rotate_adjacent
-from mixmatrix.mixers.ops.tokens import real_tokens
+from mixmatrix.mixers.ops.tokens import positions, real_tokens
 from mixmatrix.mixers.site import Site
 
 
@@ -58,6 +59,7 @@ class Attention(Projected):
         if self.qk_norm:
             self.query_gain = nn.Parameter(torch.ones(self.head_dim))
             self.key_gain = nn.Parameter(torch.ones(self.head_dim))
+        self.pretrained_heads: nn.Module | None = None  # `swap` sets it to a model's own QK norm, rotation and groups
         if rotary and self.head_dim % 2:
             raise UsageError(f"rotary positions need an even head width, not {site.dim} / {site.heads} heads")
 
@@ -70,9 +72,11 @@ class Attention(Projected):
 
     def inherit_attention(self, weights: Mapping[str, Tensor]) -> None:
         """Start from a trained layer, given as the state dict of a `torch.nn.MultiheadAttention`."""
-        for index, projection in enumerate((self.query, self.key, self.value)):
+        projections = (self.query, self.key, self.value)
+        widths = [projection.out_features for projection in projections]
+        for index, projection in enumerate(projections):
             projection.load_state_dict(
-                {part: weights[f"in_proj_{part}"].chunk(3)[index] for part in projection.state_dict()}
+                {part: weights[f"in_proj_{part}"].split(widths)[index] for part in projection.state_dict()}
             )
         if "out_proj.bias" not in weights:
             self.out.register_parameter("bias", None)
@@ -81,6 +85,8 @@ class Attention(Projected):
     def project(self, x: Tensor, layout: Layout, seen: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Return queries [B, H, N, d], and keys and values [B, H, M, d], after `seen` [B] tokens of earlier steps."""
         q, k, v = map(self.split, self.qkv(x, layout))
+        if self.pretrained_heads is not None:
+            q, k, v = self.pretrained_heads(q, k, v, positions(x, layout.keep, seen))
         if self.qk_norm:
             q, k = _rms_norm(q, self.query_gain), _rms_norm(k, self.key_gain)
         if self.rotary:
@@ -120,11 +126,12 @@ class Attention(Projected):
     def read(self, q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None, is_causal: bool = False) -> Tensor:
         """Return the attention output o [B, H, N, d], where `allowed` broadcasts to [B, H, N, M]."""
         dropout = self.site.dropout if self.training else 0.0
+        kernel = partial(F.scaled_dot_product_attention, dropout_p=dropout, enable_gqa=k.shape[1] < q.shape[1])
         if allowed is None:
-            return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=is_causal)
+            return kernel(q, k, v, is_causal=is_causal)
         # Kernels disagree on a row with nothing to read, so open it and then discard what it read.
         empty = ~allowed.any(-1, keepdim=True)
-        return torch.where(empty, 0, F.scaled_dot_product_attention(q, k, v, allowed | empty, dropout_p=dropout))
+        return torch.where(empty, 0, kernel(q, k, v, allowed | empty))
 
 
 def _rms_norm(heads: Tensor, gain: Tensor) -> Tensor:

@@ -65,7 +65,7 @@ class Window(Ordered, Attention):
 
         # When decoding, put the `back` latest keys and values of earlier steps before the new ones.
         if state is not None:
-            earlier = state[:2] if state else [k.new_zeros(len(x), self.back, self.site.dim)] * 2
+            earlier = state[:2] if state else [k.new_zeros(len(x), self.back, self.site.heads * self.head_dim)] * 2
             keys, values = (torch.cat([old, merge(new)], dim=1) for old, new in zip(earlier, (k, v), strict=True))
             state = Recent(
                 latest(keys, layout.keep, self.back), latest(values, layout.keep, self.back), seen + keep.sum(1)

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mixmatrix.errors import UsageError
+from mixmatrix.errors import Unsupported, UsageError
+from mixmatrix.extras import require
 from mixmatrix.matrix.cell.checkpoint import save_safetensors
 from mixmatrix.registry.plugins.snapshots import SOURCE_KEY, source_as_text
 from mixmatrix.trained.mlflow_models import write_mlflow_model
@@ -18,13 +19,15 @@ MAX_SOURCE = 40_000_000  # characters; the header of a safetensors file holds 10
 
 
 def export(saved: SavedModel, overrides: Mapping[str, Any], format: str, path: Path) -> list[str]:
-    """Write the model as "safetensors", "mlflow" or "onnx", and return any notes for the user.
+    """Write the model as "safetensors", "mlflow", "transformers" or "onnx", and return any notes for the user.
 
     Raises:
         Unsupported: with the reason why the model cannot be written in this format.
     """
     if os.path.lexists(path):
         raise UsageError(f"{path} exists; remove it, or name another with -o")
+    if format == "transformers" and saved.checkpoint["task"] != "text":
+        raise Unsupported(f"that format is for language models, and this is a run of {saved.checkpoint['task']}")
     saved, overrides = saved.with_options(overrides)
     settings = saved.settings(overrides)
     model = saved.model(settings)
@@ -46,6 +49,11 @@ def export(saved: SavedModel, overrides: Mapping[str, Any], format: str, path: P
                 save_safetensors(checkpoint, staged, source)
             elif format == "mlflow":
                 write_mlflow_model(saved, model, checkpoint, staged)
+            elif format == "transformers":
+                require("transformers", "exporting for transformers")
+                from mixmatrix.trained.transformers_models import MixmatrixForCausalLM
+
+                MixmatrixForCausalLM(model, checkpoint, source).save_pretrained(staged)
             else:
                 metadata = {"mixmatrix": json.dumps({key: checkpoint[key] for key in ("task", "settings", "facts")})}
                 onnx = write_onnx(model, staged, metadata | {SOURCE_KEY: source} if source else metadata)

@@ -186,7 +186,7 @@ def test_a_layer_that_cannot_be_replaced_is_refused(refused):
     refused(Unsupported, "adapt=True", encoder(), "mamba")
     refused(Unsupported, "reads ahead", encoder(), "sima", causal=True)
     refused(Unsupported, "2 heads", encoder(), "attention", heads=4)
-    refused(Unsupported, "found no attention", nn.Linear(D, D), "pom")
+    refused(Unsupported, "found no attention .* this Linear", nn.Linear(D, D), "pom")
     tied = after_a_good_one(holder())
     tied[1].attn.in_proj_weight = tied[0].attn.in_proj_weight
     refused(Unsupported, "untie", tied, "attention")
@@ -196,7 +196,7 @@ def test_a_layer_that_cannot_be_replaced_is_refused(refused):
     ("arguments", "match"),
     [
         ({"mixer": "pon"}, "did you mean 'pom'"),
-        ({"mixer": nn.Identity()}, "name of a registered mixer"),
+        ({"mixer": nn.Identity()}, "the name, the class or the file"),
         ({"degre": 3}, "did you mean 'degree'"),
         ({"dim": 8}, "read from the model"),
         ({"layers": [0, 2]}, r"layers=2 matches no .* layers\.\*\.self_attn \(2\)"),

@@ -143,7 +143,6 @@ def test_a_class_token_that_nothing_writes_is_refused(mixer, refused):
 
 
 def test_timm_variants(refused, swapped):
-    refused(Unsupported, "qk_norm", timm_vit(qk_norm=True), "attention")
     refused(Unsupported, "norm before", timm_vit(scale_attn_norm=True), "attention")
     refused(Unsupported, "found no attention", timm_vit(block_fn=ParallelScalingBlock), "pom")
     hooked = timm_vit()
@@ -151,7 +150,7 @@ def test_timm_variants(refused, swapped):
     refused(Unsupported, "a hook on qkv", hooked, "attention")
     refused(UsageError, "grid is read from this model", timm_vit(), "pom", grid=(2, 3))
     with pytest.warns(UserWarning, match="starts untrained"):
-        swap(timm_vit(qk_norm=True), "window")
+        swap(timm_vit(scale_attn_norm=True), "window")
     assert not torch.allclose(*swapped(timm_vit(qk_norm=True), "hydra")(IMAGES))
 
 

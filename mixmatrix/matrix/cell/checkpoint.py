@@ -33,7 +33,7 @@ MAX_TRAINING_KEYS = 5_000_000
 
 
 def save_checkpoint(cell: Cell, task: Task, path: Path) -> None:
-    """Each mixer's weights are kept apart under its own names, so that the file does not depend on any bridge."""
+    """Save the trained model with all that is needed to build it again."""
     slots, pattern = slots_of(task), cell.sized_mixer.pattern
     mixers = {}
     for slot_name, slot in slots.items():
@@ -43,9 +43,7 @@ def save_checkpoint(cell: Cell, task: Task, path: Path) -> None:
             "version": layer.snapshot.version,
             "options": json.loads(json.dumps(layer.all_options, default=repr)),
             "site": dataclasses.asdict(slot.site),
-            "weights": _state_on_cpu(unwrapped(slot.mixer)),
         }
-    slot_prefixes = tuple(f"{slot_name}." for slot_name in slots)
     info = cell.task.load_data()
     checkpoint = {
         "format": FORMAT,
@@ -57,10 +55,24 @@ def save_checkpoint(cell: Cell, task: Task, path: Path) -> None:
         "data_fingerprint": cell.task.fingerprint,
         "division": info.division,
         "training_keys": _encode_keys(info.training_keys),
-        "weights": {name: value for name, value in _state_on_cpu(task).items() if not name.startswith(slot_prefixes)},
         "mixers": mixers,
     }
-    save_atomically(path, checkpoint)
+    save_atomically(path, with_weights_of(checkpoint, task))
+
+
+def with_weights_of(checkpoint: Mapping[str, Any], task: Task) -> dict[str, Any]:
+    """Return the checkpoint with the model's present weights.
+
+    Each mixer's weights are kept apart under its own names, so that the file does not depend on any bridge.
+    """
+    slots = slots_of(task)
+    slot_prefixes = tuple(f"{slot_name}." for slot_name in slots)
+    weights = {name: value for name, value in _state_on_cpu(task).items() if not name.startswith(slot_prefixes)}
+    mixers = {
+        slot_name: checkpoint["mixers"][slot_name] | {"weights": _state_on_cpu(unwrapped(slot.mixer))}
+        for slot_name, slot in slots.items()
+    }
+    return {**checkpoint, "weights": weights, "mixers": mixers}
 
 
 def save_safetensors(checkpoint: Mapping[str, Any], path: Path, source: str = "") -> None:
