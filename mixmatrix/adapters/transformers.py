@@ -169,7 +169,7 @@ def _describe_in_encoder(layer: Any, config: Any, dropout: float, *projections: 
 def _describe_in_llama(layer: Any, ancestors: Sequence[nn.Module]) -> LayerSpec:
     """Describe a layer of Llama, or of Qwen2, Qwen3 or Mistral, which add biases, QK norm or a sliding window."""
     config = layer.config
-    rotary = next((model.rotary_emb for model in reversed(ancestors) if hasattr(model, "rotary_emb")), None)
+    rotary: Any = next((model.rotary_emb for model in reversed(ancestors) if hasattr(model, "rotary_emb")), None)
     if rotary is None:
         raise Unsupported("its rotary positions are known to the model around it; pass that, and choose with layers=")
     if not getattr(config, "is_causal", True):

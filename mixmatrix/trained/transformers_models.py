@@ -64,7 +64,7 @@ class MixmatrixForCausalLM(PreTrainedModel, GenerationMixin):
         self.eval()
 
     @classmethod
-    def from_pretrained(  # type: ignore[override]
+    def from_pretrained(
         cls,
         folder: PathLike,
         *,
@@ -85,7 +85,7 @@ class MixmatrixForCausalLM(PreTrainedModel, GenerationMixin):
             model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
         return model.to(devices[0])
 
-    def save_pretrained(self, folder: PathLike, **_: Any) -> None:  # type: ignore[override]
+    def save_pretrained(self, folder: PathLike, **_: Any) -> None:
         """Write the present weights, with the tokenizer."""
         os.makedirs(folder, exist_ok=True)
         save_safetensors(with_weights_of(self.checkpoint, self.predictor.task), Path(folder, WEIGHTS_FILE), self.source)
@@ -106,9 +106,9 @@ class MixmatrixForCausalLM(PreTrainedModel, GenerationMixin):
             order = real_first(attention_mask.bool())
             logits = take(self.predictor(input_ids.gather(1, order)), order.argsort(1))
         loss = None if labels is None else F.cross_entropy(logits[:, :-1].mT.float(), labels[:, 1:])
-        return CausalLMOutput(loss=loss, logits=logits)  # type: ignore[arg-type]
+        return CausalLMOutput(loss=loss, logits=logits)
 
-    def prepare_inputs_for_generation(  # type: ignore[override]
+    def prepare_inputs_for_generation(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any
     ) -> dict[str, Any]:
         latest = slice(-self.config.n_positions, None)
