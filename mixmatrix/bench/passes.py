@@ -27,6 +27,7 @@ MODES = {
 MAX_DECODED_TOKENS = 16  # in one timing, so that the context stays near the length that is being measured
 
 Pass = Callable[[], object]  # the work that is timed
+Exporter = Callable[[Mixer, Tensor, Layout], Pass]
 
 
 class Workload(NamedTuple):
@@ -37,6 +38,7 @@ class Workload(NamedTuple):
     marks: tuple[str, ...] = ()
     state_bytes: int = 0  # the size of the state that decoding keeps between passes
     max_passes: int = 1000  # after one call of `prepare`
+    is_exported: bool = False  # then PyTorch's profiler sees neither its memory nor its kernels
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,18 @@ class Case(Protocol):
 
 
 def layer_workload(
-    build: Callable[[Site], Mixer], mode: str, tokens: int, shape: Shape, train: DeviceSettings
+    build: Callable[[Site], Mixer],
+    mode: str,
+    tokens: int,
+    shape: Shape,
+    train: DeviceSettings,
+    exported: Exporter | None = None,
 ) -> Workload:
-    """Return a pass over random tokens, of the layer that `build` makes for the mode's site."""
+    """Return a pass over random tokens, of the layer that `build` makes for the mode's site.
+
+    Args:
+        exported: makes a forward pass that runs outside PyTorch.
+    """
     device = torch.device(device_of(train))
     causal = mode not in ("forward", "backward")
     decodes = mode == "decode"
@@ -73,6 +84,9 @@ def layer_workload(
 
     x = _random_tokens(shape.batch, tokens, shape.dim, device)
     layout = Layout(grid=grid)
+    if exported:
+        outside = exported(module, x, layout)
+        return Workload(lambda: outside, tokens, is_exported=True)
     if train.compile:
         compile_each([module])
     if decodes:

@@ -26,12 +26,14 @@ from mixmatrix.mixers.site import Site
 from mixmatrix.registry.builtin import BASELINE
 from mixmatrix.registry.plugins.loader import load_plugins
 from mixmatrix.tasks.settings import TrainSettings
+from mixmatrix.trained.onnx_files import require_onnx
 from mixmatrix.validation import validated
 
 DEFAULT_MIXERS = ("pom", "padre")
 DEFAULT_MODES = ("forward", "backward", "causal", "decode")
 DEFAULT_LENGTHS = (64, 256, 1024, 4096, 16384)
 TASK_MODES = ("forward", "backward")
+ONNX_MODES = ("forward", "causal")
 PRELOAD = ["mixmatrix.bench.timing", "mixmatrix.bench.workloads"]  # for the fork server of a benchmark of layers
 
 
@@ -42,13 +44,21 @@ def bench_layers(
     shape: Shape,
     train: Mapping[str, Any],
     limits: Mapping[str, Any],
+    in_onnx: bool = False,
 ) -> Results:
     """Measure one layer of each of the matrix's mixers, and of attention, on random tokens.
 
     Args:
         train: the settings of `train` that say where and how a model runs, such as its device.
         limits: the other fields of `Conditions`.
+        in_onnx: export each layer, and time it in ONNX Runtime.
     """
+    if in_onnx:
+        require_onnx()
+        if train.keys() - {"threads"}:
+            raise UsageError("--onnx runs on the CPU in float32, so leave out --device, --precision and --compile")
+        modes = _check_modes(modes or ONNX_MODES, ONNX_MODES, "mode of --onnx")
+        train = {**train, "device": "cpu"}
     modes = _check_modes(modes or DEFAULT_MODES, list(MODES), "mode")
     lengths = sorted(set(lengths or DEFAULT_LENGTHS))
     Site(dim=shape.dim, heads=shape.heads)  # raises if the heads do not divide the width
@@ -68,10 +78,13 @@ def bench_layers(
             )
 
         start_server([], PRELOAD)
-        groups = [CaseGroup([LayerCase(mixer, tokens, shape) for mixer in mixers]) for tokens in lengths]
+        groups = [CaseGroup([LayerCase(mixer, tokens, shape, in_onnx) for mixer in mixers]) for tokens in lengths]
         baseline = _baseline_label([mixer.label for mixer in mixers])
         benchmark = Benchmark(Conditions(train_settings, **limits), Path(scratch))
-        return benchmark.run(groups, modes, baseline, _describe_layer(shape, lengths))
+        subject = _describe_layer(shape, lengths) + (
+            "; in ONNX Runtime, where attention is not fused" if in_onnx else ""
+        )
+        return benchmark.run(groups, modes, baseline, subject)
 
 
 def bench_task(matrix: Matrix, modes: Sequence[str], train: Mapping[str, Any], limits: Mapping[str, Any]) -> Results:

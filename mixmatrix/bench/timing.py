@@ -87,7 +87,7 @@ def time_cases(cases: Sequence[Case], mode: str, conditions: Conditions, emit: E
                 forget_kernels()
                 workload = case.workload(mode, train)
                 ready[case.label] = workload, _warm_up(workload, device, train.compile)
-                memory, kernels = observe(workload.prepare(), device)
+                memory, kernels = (None, []) if workload.is_exported else observe(workload.prepare(), device)
                 if memory is not None:
                     memory += workload.state_bytes
                 marks = (

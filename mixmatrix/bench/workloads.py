@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from mixmatrix.bench.onnx_passes import onnx_pass
 from mixmatrix.bench.passes import Shape, Workload, inference_pass, layer_workload, training_pass
 from mixmatrix.devices import DeviceSettings, compile_each, device_of, switch_off_tf32
 from mixmatrix.matrix.cell.model import build_model
@@ -26,6 +27,7 @@ class LayerCase:
     mixer: MixerConfig
     tokens: int
     shape: Shape
+    in_onnx: bool = False
 
     @property
     def label(self) -> str:
@@ -42,7 +44,7 @@ class LayerCase:
             marks.extend(_marks(slot, self.mixer))
             return slot.mixer
 
-        workload = layer_workload(build, mode, self.tokens, self.shape, train)
+        workload = layer_workload(build, mode, self.tokens, self.shape, train, onnx_pass if self.in_onnx else None)
         return workload._replace(marks=tuple(marks))
 
 

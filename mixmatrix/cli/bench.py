@@ -31,6 +31,7 @@ def bench_command(
     limits: Mapping[str, Any],
     format: str,
     plot: Path | None,
+    in_onnx: bool,
 ) -> int:
     """Run the benchmark, and return the exit status.
 
@@ -49,6 +50,8 @@ def bench_command(
     if matrix.tasks:
         if len(matrix.tasks) > 1 or matrix.tasks == ["all"]:
             raise UsageError("--task takes one task")
+        if in_onnx:
+            raise UsageError("--onnx times single layers; `mixmatrix export` writes a trained model as ONNX")
         if lengths or shape:
             raise UsageError("a task's settings fix its sizes, as in --sweep model.context=128,512 --set model.dim=64")
         results = bench_task(matrix, modes, train, limits)
@@ -57,8 +60,8 @@ def bench_command(
         if matrix.data or "preset" in matrix.model_fields_set:
             raise UsageError("--preset and --data need --task")
         layer_shape = Shape(**{"heads": default_heads(shape.get("dim", Shape.dim)), **shape})
-        results = bench_layers(matrix, lengths, modes, layer_shape, train, limits)
-        params = dataclasses.asdict(layer_shape)
+        results = bench_layers(matrix, lengths, modes, layer_shape, train, limits, in_onnx)
+        params = dataclasses.asdict(layer_shape) | ({"runtime": "onnx"} if in_onnx else {})
 
     # Show the results, and store them.
     if format == "json":

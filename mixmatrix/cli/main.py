@@ -347,6 +347,7 @@ def bench(
     threads: Annotated[int | None, count_option("Threads on a CPU. By default 1.", 1024)] = None,
     precision: Annotated[str | None, option("32|mixed|bf16", "By default bfloat16 on CUDA, and otherwise 32.")] = None,
     compile: Annotated[bool, typer.Option("--compile", help="Run every mixer through torch.compile.")] = False,
+    onnx: Annotated[bool, typer.Option("--onnx", help="Export each layer, and time it in ONNX Runtime.")] = False,
     repeats: Annotated[int, typer.Option(min=1, max=1000, help="Rounds, in which the mixers take turns.")] = 5,
     memory: Annotated[
         float | None,
@@ -375,7 +376,7 @@ def bench(
 
     from mixmatrix.cli.bench import bench_command
 
-    raise typer.Exit(bench_command(matrix, token_counts, split_commas(modes), shape, train, limits, format, plot))
+    raise typer.Exit(bench_command(matrix, token_counts, split_commas(modes), shape, train, limits, format, plot, onnx))
 
 
 @app.command()

@@ -65,7 +65,7 @@ class BigBird(Ordered, Attention):
             note_no_padding(seen, layout.keep, state.seen)
             return self.out(merge(self.read_blocks(q, k, v, seen, state.seen))), Cache(k, v, seen)
         note_no_padding(new, layout.keep, None)
-        if self.whole >= N:
+        if not torch.compiler.is_exporting() and self.whole >= N:
             return self.attend(q, k, v, x, layout), Cache(k, v, new)
 
         o = self.read_blocks(q, k, v, new, None)
@@ -94,7 +94,7 @@ class BigBird(Ordered, Attention):
 
         # Lay the queries out in G blocks. After earlier tokens, they may start anywhere in their first block.
         max_offset = 0 if seen is None else size - 1
-        G = -(-(N + max_offset) // size)
+        G = (N + max_offset + size - 1) // size
         seen = torch.zeros_like(count) if seen is None else seen
         b = seen[:, None] // size + torch.arange(G, device=device)
         place = seen[:, None] % size + torch.arange(N, device=device)
@@ -118,15 +118,17 @@ class BigBird(Ordered, Attention):
     def read_globally(self, o: Tensor, q: Tensor, k: Tensor, v: Tensor, count: Tensor) -> Tensor:
         """Replace the rows that read everything: the first block, the last, and all of a short sample."""
         index = torch.arange(q.shape[2], device=q.device)
-        size, whole = self.size, self.whole
+        size, whole = self.size, torch.sym_min(self.whole, q.shape[2])
         real = (index < count[:, None])[:, None, None]
         last = ((count - 1).clamp(min=0) // size * size)[:, None]
         for start in (torch.zeros_like(last), last):
-            rows = self.read(_gather(q, (start + index[:size]).clamp(max=len(index) - 1)), k, v, real)
+            rows = self.read(
+                _gather(q, (start + torch.arange(size, device=q.device)).clamp(max=index.shape[0] - 1)), k, v, real
+            )
             inside = (index >= start) & (index < start + size)
             o = torch.where(inside[:, None, :, None], _gather(rows, (index - start).clamp(0, size - 1)), o)
         dense = self.read(q[:, :, :whole], k[:, :, :whole], v[:, :, :whole], real[..., :whole])
-        return torch.where((count <= whole).view(-1, 1, 1, 1), F.pad(dense, (0, 0, 0, len(index) - whole)), o)
+        return torch.where((count <= whole).view(-1, 1, 1, 1), F.pad(dense, (0, 0, 0, index.shape[0] - whole)), o)
 
 
 def _extended(cache: Tensor, new: Tensor, seen: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ from mixmatrix.mixers.ops.tokens import drop_padding, real_tokens
 from mixmatrix.mixers.site import Site
 
 DYNAMICS_LR = 1e-3  # the most that S4D's authors allow for dt and lam
+EXPORTED_SIDE = 64  # an exported graph cannot choose it by the length
 
 
 class DiffuSSM(Ordered):
@@ -81,7 +82,30 @@ class S4D(nn.Module):
 
     def forward(self, length: int) -> Tensor:
         """Return the filter K [length, D]."""
+        if torch.compiler.is_exporting():
+            return self.in_real_numbers(length)
         return self.impulse_response(self.discretised()[1], length)
+
+    def in_real_numbers(self, length: int) -> Tensor:
+        """Return the same filter for ONNX, which has no complex numbers. Each factor is a size and an angle."""
+        dt, real, imaginary = self.log_dt.exp()[:, None], -self.log_real.exp(), self.imaginary
+        growth, turn = dt * real, dt * imaginary
+        factors = [
+            self.C.unbind(-1),
+            (growth.exp() * turn.cos() - 1, growth.exp() * turn.sin()),
+            (real / (real**2 + imaginary**2), -imaginary / (real**2 + imaginary**2)),  # 1 / lam
+        ]
+        size = 2 * math.prod((x**2 + y**2).sqrt() for x, y in factors)
+        angle = sum(torch.atan2(y, x) for x, y in factors)
+
+        # As in `impulse_response`, t = side * row + column, and cos(a + b) = cos a cos b - sin a sin b.
+        rows = torch.arange(0, length, EXPORTED_SIDE, device=dt.device)[:, None, None]
+        columns = torch.arange(EXPORTED_SIDE, device=dt.device)[:, None, None]
+        row_size, row_angle = size * (rows * growth).exp(), angle + rows * turn
+        column_size, column_angle = (columns * growth).exp(), columns * turn
+        by_row = torch.cat([row_size * row_angle.cos(), -row_size * row_angle.sin()], dim=-1)
+        by_column = torch.cat([column_size * column_angle.cos(), column_size * column_angle.sin()], dim=-1)
+        return torch.einsum("rdi,cdi->rcd", by_row, by_column).flatten(0, 1)[:length]
 
     def training_needs(self) -> TrainingNeeds:
         return TrainingNeeds(max_lr=dict.fromkeys(("log_dt", "log_real", "imaginary"), DYNAMICS_LR))

@@ -13,7 +13,7 @@ from mixmatrix.mixers.ops.masks import LOG_ZERO
 from mixmatrix.mixers.ops.ordered import Ordered
 from mixmatrix.mixers.ops.precision import full_precision, upcast
 from mixmatrix.mixers.ops.projections import Projected, merge
-from mixmatrix.mixers.ops.scan import scan
+from mixmatrix.mixers.ops.scan import running_log_sum, scan
 from mixmatrix.mixers.ops.tokens import in_chunks, source_keep
 from mixmatrix.mixers.site import Site
 
@@ -53,14 +53,14 @@ class Efficient(Ordered, Projected):
         size = CHUNK if self.site.causal is True else layout.block or N
         q, k, v = in_chunks(q, size), in_chunks(k, size, LOG_ZERO), in_chunks(v, size)
 
-        L = torch.cat([L[:, :, None], k.logsumexp(3)], dim=2).logcumsumexp(2)  # before each chunk, and after the last
+        L = running_log_sum(torch.cat([L[:, :, None], k.logsumexp(3)], dim=2), 2)  # before each chunk, and at the end
         added = (k - L[:, :, 1:, None]).exp().mT @ v
         decay = (-L.diff(dim=2, prepend=L[:, :, :1])).exp()[..., None]
         M = scan(decay.transpose(1, 2), torch.cat([M[:, :, None], added], dim=2).transpose(1, 2)).transpose(1, 2)
 
         if self.site.causal is True:
             before = L[:, :, :-1, None]
-            L_t = torch.logaddexp(before, k.logcumsumexp(3))
+            L_t = torch.logaddexp(before, running_log_sum(k, 3))
             weights = (k[..., None, :, :] - L_t[..., None, :]).clamp(max=1).exp()  # [.., t, j, c]; over 1 only if j > t
             o = (q * (before - L_t).exp()) @ M[:, :, :-1] + (weights * q[..., None, :]).sum(-1).tril() @ v
         else:

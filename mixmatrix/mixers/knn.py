@@ -36,7 +36,7 @@ class KNN(Attention):
         self.capabilities = replace(self.capabilities, caveat=same_as_attention(site, topk, f"topk={topk}"))
 
     def read(self, q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None, is_causal: bool = False) -> Tensor:
-        if k.shape[2] <= self.topk:
+        if not torch.compiler.is_exporting() and k.shape[2] <= self.topk:
             return super().read(q, k, v, allowed, is_causal)
         if is_causal:
             allowed = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril()
@@ -44,6 +44,6 @@ class KNN(Attention):
             scores = upcast(q) / math.sqrt(self.head_dim) @ upcast(k).mT
             if allowed is not None:
                 scores.masked_fill_(~allowed, LOG_ZERO)
-            best, index = scores.topk(self.topk, sorted=False)
+            best, index = scores.topk(torch.sym_min(self.topk, k.shape[2]), sorted=False)
             weights = F.dropout(torch.where(best > LOG_ZERO, best.softmax(-1), 0), self.site.dropout, self.training)
             return (torch.zeros_like(scores).scatter_(-1, index, weights) @ upcast(v)).to(v.dtype)

@@ -16,7 +16,7 @@ from mixmatrix.mixers.layout import Layout
 from mixmatrix.mixers.ops.masks import LOG_ZERO
 from mixmatrix.mixers.ops.ordered import Ordered, latest
 from mixmatrix.mixers.ops.precision import upcast
-from mixmatrix.mixers.ops.scan import scan
+from mixmatrix.mixers.ops.scan import running_maximum, scan
 from mixmatrix.mixers.site import Site
 
 
@@ -73,7 +73,7 @@ class RWKV(Ordered):
         k = torch.cat([past.p, k], dim=1)
         with torch.no_grad():  # p only keeps the exponentials in range, so it need not be exact
             ramp = torch.arange(k.shape[1], device=k.device)[:, None] * w.clamp(max=100)
-            p = (k + ramp).cummax(1).values - ramp
+            p = running_maximum(k + ramp, 1) - ramp
         decay = (-w - p.diff(dim=1, prepend=p[:, :1])).exp()
         added = (k - p).exp()
         a = scan(decay, added * torch.cat([past.a, v], dim=1))

@@ -58,14 +58,14 @@ class Window(Ordered, Attention):
         return not self.site.causal
 
     def mix(self, x: Tensor, layout: Layout, state: State) -> tuple[Tensor, State]:
-        seen = state.seen if state else x.new_zeros(len(x), dtype=torch.long)
+        seen = state.seen if state else x.new_zeros(x.shape[0], dtype=torch.long)
         q, k, v = self.project(x, layout, seen)
         keep = real_tokens(x, layout.keep)
         at = positions(x, layout.keep, seen)
 
         # When decoding, put the `back` latest keys and values of earlier steps before the new ones.
         if state is not None:
-            earlier = state[:2] if state else [k.new_zeros(len(x), self.back, self.site.heads * self.head_dim)] * 2
+            earlier = state[:2] if state else [k.new_zeros(x.shape[0], self.back, self.site.heads * self.head_dim)] * 2
             keys, values = (torch.cat([old, merge(new)], dim=1) for old, new in zip(earlier, (k, v), strict=True))
             state = Recent(
                 latest(keys, layout.keep, self.back), latest(values, layout.keep, self.back), seen + keep.sum(1)
@@ -88,11 +88,12 @@ class Window(Ordered, Attention):
 
         # Cut the queries t into tiles, and list the keys that any query of a tile may read.
         index = torch.arange(M, device=q.device)
-        size = min(TILE, N)
-        t = in_chunks(index[None, None, M - N :, None], size, M - 1)[0, 0]  # [tiles, size, 1]
-        width = min(self.back + size + self.ahead, M - P)
-        band = (t[:, 0] - self.back).clamp(P, M - width) + index[:width]
-        listed = torch.cat([index[:P].expand(len(t), -1), band], dim=1)  # [tiles, keys]
+        size = TILE if torch.compiler.is_exporting() else min(TILE, N)
+        tiles = (N + size - 1) // size
+        t = (M - N + torch.arange(tiles * size, device=q.device)).clamp(max=M - 1).view(tiles, size, 1)
+        width = torch.sym_min(self.back + size + self.ahead, M - P)
+        band = (t[:, 0] - self.back).clamp(P, M - width) + torch.arange(width, device=q.device)
+        listed = torch.cat([index[:P].expand(tiles, -1), band], dim=1)  # [tiles, keys]
 
         # Among the listed keys j, mask those outside each query's own window.
         j = listed[:, None]
@@ -107,4 +108,4 @@ class Window(Ordered, Attention):
             part.transpose(1, 2).flatten(0, 1) for part in (in_chunks(q, size), k[:, :, listed], v[:, :, listed])
         )
         o = self.read(q, k, v, allowed.flatten(0, 1)[:, None])
-        return o.unflatten(0, (B, len(t))).transpose(1, 2).flatten(2, 3)[:, :, :N]
+        return o.unflatten(0, (B, tiles)).transpose(1, 2).flatten(2, 3)[:, :, :N]

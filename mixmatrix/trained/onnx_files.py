@@ -4,13 +4,13 @@ import contextlib
 import io
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from mixmatrix.errors import Unsupported, one_line
@@ -35,18 +35,21 @@ class OnnxExport(NamedTuple):
     notes: list[str]
 
 
-def write_onnx(model: Predictor, path: Path, metadata: Mapping[str, str]) -> OnnxExport:
-    """Write the file with all of the model's free axes. If that fails, try the batch axis alone, and then none."""
+def require_onnx() -> None:
     for library in ("onnxruntime", "onnxscript"):
         require(library, "exporting to ONNX")
 
+
+def write_onnx(model: Predictor, path: Path, metadata: Mapping[str, str]) -> OnnxExport:
+    """Write the file with all of the model's free axes. If that fails, try the batch axis alone, and then none."""
+    require_onnx()
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model(*model.example(1, 1))  # a task that cannot be exported says so here
         last_failure = ""
         for axes in _axes_to_try(model):
             try:
-                _trace(model, axes, path, metadata)
+                write_graph(model, next(_examples(model, axes)), axes, model.outputs, path, metadata)
                 input_shapes, error = _verify(model, axes, path)
             except _WrongOnTracedShapes:
                 raise
@@ -84,19 +87,29 @@ def _examples(model: Predictor, axes: FreeAxes) -> Iterator[tuple[Tensor, ...]]:
         yield model.example(batch if "batch" in names else 1, share if names - {"batch"} else 1)
 
 
-def _trace(model: Predictor, axes: FreeAxes, path: Path, metadata: Mapping[str, str]) -> None:
-    """Export the graph to `path`."""
+def write_graph(
+    model: nn.Module,
+    inputs: tuple[Tensor, ...],
+    axes: FreeAxes,
+    outputs: Sequence[str],
+    path: Path,
+    metadata: Mapping[str, str],
+) -> None:
+    """Trace the model on the inputs, which `axes` names, and save its graph."""
     from onnxscript import optimizer
 
     try:
         with _silenced():
             program = torch.onnx.export(
                 model,
-                next(_examples(model, axes)),
+                inputs,
                 input_names=list(axes),
-                output_names=list(model.outputs),
+                output_names=list(outputs),
                 dynamic_shapes=tuple(dict(input_axes) or None for input_axes in axes.values()),
-                custom_translation_table={torch.ops.aten.sort.stable: _stable_sort},
+                custom_translation_table={
+                    torch.ops.aten.sort.stable: _stable_sort,
+                    torch.ops.aten.logaddexp.default: _logaddexp,
+                },
                 optimize=False,  # the full optimiser takes an epsilon such as + 1e-9 for + 0, and drops it
                 verbose=False,
             )
@@ -121,33 +134,52 @@ def _stable_sort(x: Any, stable: bool = True, dim: int = -1, descending: bool = 
     return op.TopK(x, op.Gather(op.Shape(x), op.Constant(value_ints=[dim])), axis=dim, largest=descending)
 
 
+def _logaddexp(a: Any, b: Any) -> Any:
+    """Translate log(exp(a) + exp(b)) so that neither term can overflow or vanish, unlike in PyTorch's exporter."""
+    from onnxscript import opset18 as op
+
+    return op.Add(op.Max(a, b), op.Softplus(op.Neg(op.Abs(op.Sub(a, b)))))
+
+
 def _verify(model: Predictor, axes: FreeAxes, path: Path) -> tuple[dict[str, list[int | str]], float]:
     """Compare the file with the model on random inputs. Return its inputs' shapes and the largest error."""
+    session = open_session(path)
+    traced_shapes = _shapes_text(next(_examples(model, axes)))
+    errors = [
+        verified_error(session, model, example, was_traced=_shapes_text(example) == traced_shapes)
+        for _ in range(EXAMPLES_PER_SIZE)
+        for example in _examples(model, axes)
+    ]
+    return {argument.name: argument.shape for argument in session.get_inputs()}, max(errors)
+
+
+def open_session(path: Path) -> Any:
+    """Load a graph into ONNX Runtime, on the CPU and with as many threads as PyTorch has."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # fatal errors only
     options.intra_op_num_threads = torch.get_num_threads()
-    traced_shapes = _shapes_text(next(_examples(model, axes)))
+    try:
+        return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    except Exception as failure:  # onnxruntime's errors have no common base class
+        raise Unsupported(f"onnxruntime cannot load the graph: {one_line(failure)[:300]}") from failure
 
-    session = None
-    largest_error = 0.0
-    for _ in range(EXAMPLES_PER_SIZE):
-        for example in _examples(model, axes):
-            shapes = _shapes_text(example)
-            try:
-                session = session or onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-                outputs = session.run(None, {name: tensor.numpy() for name, tensor in zip(axes, example, strict=True)})
-            except Exception as failure:  # onnxruntime's errors have no common base class
-                raise Unsupported(f"onnxruntime fails on {shapes}: {one_line(failure)[:300]}") from failure
 
-            error = _relative_error(outputs, [tensor.numpy() for tensor in tree_leaves(model(*example))])
-            if not error <= TOLERANCE:  # a NaN fails too
-                message = f"onnxruntime differs from PyTorch on {shapes}, by {error:.2g} of the largest output"
-                raise _WrongOnTracedShapes(message) if shapes == traced_shapes else Unsupported(message)
-            largest_error = max(largest_error, error)
-    assert session is not None
-    return {argument.name: argument.shape for argument in session.get_inputs()}, largest_error
+def verified_error(session: Any, model: nn.Module, inputs: tuple[Tensor, ...], was_traced: bool = True) -> float:
+    """Return how far the graph's outputs are from the model's. Raise `Unsupported` if that is beyond rounding."""
+    shapes = _shapes_text(inputs)
+    feed = {argument.name: tensor.numpy() for argument, tensor in zip(session.get_inputs(), inputs, strict=True)}
+    try:
+        outputs = session.run(None, feed)
+    except Exception as failure:
+        raise Unsupported(f"onnxruntime fails on {shapes}: {one_line(failure)[:300]}") from failure
+
+    error = _relative_error(outputs, [tensor.numpy() for tensor in tree_leaves(model(*inputs))])
+    if not error <= TOLERANCE:  # a NaN fails too
+        message = f"onnxruntime differs from PyTorch on {shapes}, by {error:.2g} of the largest output"
+        raise _WrongOnTracedShapes(message) if was_traced else Unsupported(message)
+    return error
 
 
 def _shapes_text(example: tuple[Tensor, ...]) -> str:

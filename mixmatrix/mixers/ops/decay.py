@@ -49,6 +49,8 @@ def _pairs(blocks: Tensor) -> tuple[Tensor, ...]:
 
 def in_binary_chunks(heads: Tensor, size: int) -> Tensor:
     """Cut as `in_chunks` does, for a size that is a power of two. A shorter input is padded to such a size too."""
+    if torch.compiler.is_exporting():
+        return in_chunks(heads, size)
     N = heads.shape[2]
     while size >= 2 * N:
         size //= 2

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mixmatrix.mixers.fast import fla_kernels
 from mixmatrix.mixers.ops.decay import decay_between, decayed_by_channel, in_binary_chunks
+from mixmatrix.mixers.ops.loop import loop
 from mixmatrix.mixers.ops.precision import upcast
 from mixmatrix.mixers.ops.tokens import in_chunks
 
@@ -79,20 +80,33 @@ def channel_gated_delta_rule(
 
 
 def _chunk_by_chunk(chunks: _Chunks, v: Tensor, beta: Tensor, S: Tensor | None) -> tuple[Tensor, Tensor]:
-    B, H, _, size, d_k = chunks.queries.shape
+    B, H, _, _, d_k = chunks.queries.shape
     S = v.new_zeros(B, H, d_k, v.shape[-1]) if S is None else S
 
     # A chunk's updates are U = T @ errors, where the errors are what the S before the chunk gets wrong about v.
-    identity = torch.eye(size, dtype=v.dtype, device=v.device)
-    T = torch.linalg.solve_triangular(chunks.overlaps, identity, upper=False, unitriangular=True) * beta.mT
+    T = _inverse_of_unit_lower(chunks.overlaps) * beta.mT
 
-    states, errors = [], []
-    S = S.flatten(0, 1)
+    def step(S: Tensor, v: Tensor, minus_keys: Tensor, writing: Tensor, decay: Tensor) -> tuple[Tensor, list[Tensor]]:
+        errors = torch.baddbmm(v, minus_keys, S)
+        return torch.baddbmm(decay * S, writing, errors), [S, errors]
+
     terms = (v, -chunks.reading_keys, chunks.writing_keys @ T, chunks.decay)
-    for v_c, minus_keys_c, writing_c, decay_c in zip(*(term.flatten(0, 1).unbind(1) for term in terms), strict=True):
-        states.append(S)
-        errors.append(torch.baddbmm(v_c, minus_keys_c, S))
-        S = torch.baddbmm(decay_c * S, writing_c, errors[-1])
-    S_before, all_errors = (torch.stack(parts, dim=1).unflatten(0, (B, H)) for parts in (states, errors))
-    o = chunks.queries @ S_before + (chunks.scores @ T) @ all_errors
+    S, by_chunk = loop(step, S.flatten(0, 1), [term.flatten(0, 1) for term in terms])
+    S_before, errors = (part.unflatten(0, (B, H)) for part in by_chunk)
+    o = chunks.queries @ S_before + (chunks.scores @ T) @ errors
     return o.flatten(2, 3), S.unflatten(0, (B, H))
+
+
+def _inverse_of_unit_lower(A: Tensor) -> Tensor:
+    """Return the inverse of I + L, where L is what lies below the diagonal of A [.., size, size]."""
+    size = A.shape[-1]
+    T = torch.eye(size, dtype=A.dtype, device=A.device)
+    if not torch.compiler.is_exporting():
+        return torch.linalg.solve_triangular(A, T, upper=False, unitriangular=True)
+
+    # ONNX has no solver. The inverses of the blocks on the diagonal are merged in pairs, until one block is left.
+    for level in range((size - 1).bit_length()):
+        block = torch.arange(size, device=A.device) // 2**level
+        joins_a_pair = (block[:, None] == block + 1) & (block % 2 == 0)
+        T = T - T @ (A * joins_a_pair) @ T
+    return T

@@ -19,17 +19,19 @@ def long_convolution(u: Tensor, back: Tensor, ahead: Tensor | None = None) -> Te
     All must be float32 or wider. Causality holds up to rounding.
     """
     N = u.shape[1]
-    if not len(u):  # which the FFT libraries refuse
+    if u.shape[0] == 0:  # which the FFT libraries refuse
         return u
     slab = max(SLAB_VALUES // (len(u) * N), MIN_SLAB_CHANNELS) if tuned_for(u) else u.shape[2]
     if slab < u.shape[2]:
         slabs = [part.split(slab, dim=-1) for part in (u, back, ahead) if part is not None]
         return torch.cat([long_convolution(*arguments) for arguments in zip(*slabs, strict=True)], dim=-1)
     size = 2 * N  # at N the convolution would wrap around, and read the future
-    response = torch.fft.rfft(back.T, size)
+    # ONNX Runtime cannot invert a one-sided transform whose length varies.
+    fft, ifft = (torch.fft.fft, torch.fft.ifft) if torch.compiler.is_exporting() else (torch.fft.rfft, torch.fft.irfft)
+    response = fft(back.T, size)
     if ahead is not None:
-        response = response + torch.fft.rfft(ahead.T, size).conj()
-    return torch.fft.irfft(torch.fft.rfft(u.mT, size) * response, size)[..., :N].mT
+        response = response + fft(ahead.T, size).conj()
+    return ifft(fft(u.mT, size) * response, size).real[..., :N].mT
 
 
 def convolve_next(

@@ -3,15 +3,47 @@
 Neighbours are merged in pairs, recursively. Nothing is divided by a product of decays, so nothing overflows.
 """
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mixmatrix.mixers.ops.loop import loop
+
 
 def scan(a: Tensor, b: Tensor) -> Tensor:
     """Return all h_t along axis 1 of b [B, N, ...], from h_{-1} = 0. `a` may broadcast along the later axes."""
+    if torch.compiler.is_exporting():  # the depth of the recursion would fix the length
+        _, [h] = loop(_one_step, torch.zeros_like(b[:, 0]), [a, b])
+        return h
     return _Scan.apply(a, b)
+
+
+def _one_step(h: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, list[Tensor]]:
+    h = a * h + b
+    return h, [h]
+
+
+def running_maximum(x: Tensor, axis: int) -> Tensor:
+    """Return `cummax`, which ONNX lacks."""
+    return _running(torch.maximum, x, axis) if torch.compiler.is_exporting() else x.cummax(axis).values
+
+
+def running_log_sum(x: Tensor, axis: int) -> Tensor:
+    """Return `logcumsumexp`, whose translation to ONNX underflows."""
+    return _running(torch.logaddexp, x, axis) if torch.compiler.is_exporting() else x.logcumsumexp(axis)
+
+
+def _running(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, axis: int) -> Tensor:
+    def step(total: Tensor, x_t: Tensor) -> tuple[Tensor, list[Tensor]]:
+        total = combine(total, x_t)
+        return total, [total]
+
+    x = x.movedim(axis, 1)
+    _, [totals] = loop(step, torch.full_like(x[:, 0], -math.inf), [x])
+    return totals.movedim(1, axis)
 
 
 class _Scan(torch.autograd.Function):

@@ -6,6 +6,7 @@ h_t       = exp(-dt_t exp(A_log)) h_{t-1} + dt_t x_t B_t^T        [F, n]
 y_t       = h_t C_t + skip * x_t
 """
 
+import functools
 import math
 
 import torch
@@ -17,6 +18,7 @@ from mixmatrix.errors import UsageError
 from mixmatrix.mixers.base import State
 from mixmatrix.mixers.layout import Layout
 from mixmatrix.mixers.ops.convolution import TokenConvolution
+from mixmatrix.mixers.ops.loop import loop
 from mixmatrix.mixers.ops.precision import full_precision, upcast
 from mixmatrix.mixers.ops.scan import scan
 from mixmatrix.mixers.ops.tokens import drop_padding
@@ -48,6 +50,10 @@ class SelectiveSSM(nn.Module):
         A = -upcast(self.A_log).exp()
         x = upcast(x)
 
+        if torch.compiler.is_exporting():  # token by token, in a loop of the graph
+            h, [y] = loop(functools.partial(_one_token, A), h, [x, dt, upcast(B), upcast(C)])
+            return y + self.skip * x, (past, h)
+
         outputs = []
         for segment in zip(*(part.split(SEGMENT, dim=1) for part in (x, dt, upcast(B), upcast(C))), strict=True):
             if torch.is_grad_enabled() and x.shape[1] > SEGMENT // 2:  # recomputed, since h is n times as large as x
@@ -56,6 +62,11 @@ class SelectiveSSM(nn.Module):
                 y, h = _scan_segment(*segment, A, h)  # type: ignore[call-arg]
             outputs.append(y)
         return torch.cat(outputs, dim=1) + self.skip * x, (past, h)
+
+
+def _one_token(A: Tensor, h: Tensor, x: Tensor, dt: Tensor, B: Tensor, C: Tensor) -> tuple[Tensor, list[Tensor]]:
+    h = (dt[..., None] * A).exp() * h + (dt * x)[..., None] * B[:, None]
+    return h, [(h @ C[..., None])[..., 0]]
 
 
 def _scan_segment(x: Tensor, dt: Tensor, B: Tensor, C: Tensor, A: Tensor, start: Tensor) -> tuple[Tensor, Tensor]:

@@ -51,7 +51,9 @@ def take(x: Tensor, index: Tensor) -> Tensor:
 def in_chunks(heads: Tensor, size: int, fill: float = 0) -> Tensor:
     """Cut [B, H, N, d] into [B, H, chunks, size, d], padding the last chunk. A shorter input is one short chunk."""
     N = heads.shape[2]
-    size = min(size, N)
-    if N % size:
-        heads = F.pad(heads, (0, 0, 0, -N % size), value=fill)
-    return heads.contiguous().unflatten(2, (-(-N // size), size))  # or every matrix product would copy it
+    any_length = torch.compiler.is_exporting()  # an exported graph cannot choose by the length
+    size = size if any_length else min(size, N)
+    chunks = (N + size - 1) // size
+    if any_length or N % size:
+        heads = F.pad(heads, (0, 0, 0, chunks * size - N), value=fill)
+    return heads.contiguous().unflatten(2, (chunks, size))  # or every matrix product would copy it

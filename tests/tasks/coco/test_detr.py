@@ -24,7 +24,7 @@ from mixmatrix.tasks.coco.evaluator import CocoAP
 from mixmatrix.tasks.coco.loss import set_loss
 from mixmatrix.tasks.coco.task import ObjectDetection
 
-RESNET = "timm/resnet50.a1_in1k"
+RESNET = "timm/resnet50.tv_in1k"  # the preset's own
 THREE = {"category_ids": [1, 3, 90], "category_names": ["person", "car", "toothbrush"]}
 PRETRAINED = {"model.pretrained": DETR, "data.workers": 0}
 

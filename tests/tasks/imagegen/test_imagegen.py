@@ -5,6 +5,7 @@ import pytest
 import scipy.linalg
 import torch
 from helpers.generation import saved_autoencoder, stirred
+from helpers.reference import reference
 from helpers.tasks import describe, settings_of
 from PIL import Image
 
@@ -158,3 +159,22 @@ def test_a_run_in_latents_with_diffusion_guidance_and_an_average(folders, tmp_pa
 def test_bad_settings(folders, overrides, message):
     with pytest.raises(UsageError, match=message):
         describe("imagegen", folders, overrides)
+
+
+@pytest.mark.hub
+@pytest.mark.long
+def test_photographs_come_back_from_the_latents_of_the_published_autoencoder(tmp_path):
+    folder = reference("data/imagenet-sample")
+    in_pixels = {"model.image_size": 64, "model.patch": 2, "score.samples": 4}
+    in_latents = in_pixels | {"model.autoencoder": "stabilityai/sd-vae-ft-ema"}
+    info = describe("imagegen", folder, in_latents)
+    latents = torch.stack([torch.from_numpy(info.splits["train"][row][0][0, 0]).float() for row in range(8)])
+    photographs = describe("imagegen", folder, in_pixels).splits["train"]
+    pixels = torch.stack([from_bytes(photographs[row][0]) for row in range(8)])
+    decoded = ImageGeneration(settings_of("imagegen", overrides=in_latents), info.facts).pixels(latents)[:, 0]
+    psnr = 10 * torch.log10(4 / (decoded - pixels).square().mean())
+    assert psnr > 18 and 0.6 < latents.std() < 1.4  # the scaling factor is meant to give latents a spread of 1
+
+    flags = {"tasks": "imagegen", "mixers": "pom", "preset": "smoke", "store": tmp_path, "debug": True}
+    [cell] = mixmatrix.run(**flags, data={"imagegen": folder}, set=in_latents).itertuples()
+    assert cell.status == "finished" and not any("failed" in note for note in cell.notes)
