@@ -66,8 +66,8 @@ def test_inception_is_torch_fidelitys_network_with_its_resizing(monkeypatch):
 
 
 def test_the_reference_is_of_the_set_that_is_named(folders, tmp_path):
-    for reference, split, count in (("train", "train", 15), ("held_out", "val", 5)):
-        info = describe("imagegen", folders, {"score.reference": reference, "score.samples": 5})
+    for name, split, count in (("train", "train", 15), ("held_out", "val", 5)):
+        info = describe("imagegen", folders, {"score.reference": name, "score.samples": 5})
         pixels = np.stack([info.splits[split][index][0].ravel() / 255 for index in range(count)])
         found = load_reference(info.facts["reference"], 192)
         np.testing.assert_allclose(found.mu, pixels.mean(0), atol=1e-6)
