@@ -78,11 +78,14 @@ def compare(old: Path, new: Path) -> None:
 
 def follow(folder: Path) -> None:
     """Print when the first comparison came, and each estimate of the time left beside the truth."""
+    wall_seconds(folder, "new mine")
     started = time.perf_counter()
-    command = start(folder, "run --plugin examples/gated-mean/gated_mean.py", stderr=subprocess.PIPE)
+    command = start(folder, "run --plugin mine.py", stderr=subprocess.PIPE)
     lines = [(time.perf_counter() - started, line) for line in command.stderr]
     total = time.perf_counter() - started
     (folder / "progress.txt").write_text("".join(f"{seconds:5.0f} {line}" for seconds, line in lines))
+    if command.wait():
+        sys.exit(f"The matrix failed; see {folder / 'progress.txt'}.")
 
     first = next(seconds for seconds, line in lines if "(seed 0" in line)
     print(f"the first comparison came after {first:.0f} s of {total:.0f}; ratio {first / total:.2f}")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from helpers.tasks import build_task, describe, settings_of
-from pytorch_lightning import Trainer
+from pytorch_lightning import LightningModule, Trainer
 from torch import nn
 
 from mixmatrix.matrix.plan.settings import task_class
@@ -58,12 +58,23 @@ def test_epochs_change_no_rate_of_a_run_that_is_timed_in_steps():
 
 @pytest.mark.parametrize("steps", [20, 200])
 def test_a_moving_average_for_a_long_run_keeps_up_with_a_short_one(steps):
-    weight = nn.Linear(1, 1, bias=False).requires_grad_(False)
-    average = torch.optim.swa_utils.AveragedModel(weight, **moving_average(0.9999, "cpu", ramp=1)._kwargs)
-    for step in range(steps):
-        weight.weight.fill_((step + 1) / steps)
-        average.update_parameters(weight)
-    assert 0.85 < average.module.weight.item() < 0.95
+    class Rising(LightningModule):
+        """Its weight rises evenly from 0 to 1."""
+
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.zeros(()))
+
+        def training_step(self, batch):
+            return -self.weight
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1 / steps)
+
+    model, quiet = Rising(), {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = Trainer(max_steps=steps, accelerator="cpu", callbacks=[moving_average(0.9999, "cpu", ramp=1)], **quiet)
+    trainer.fit(model, [0] * steps)
+    assert 0.85 < model.weight.item() < 0.95  # the average has taken the weight's place
 
 
 @pytest.mark.parametrize("name", ["nuscenes", "points"])
