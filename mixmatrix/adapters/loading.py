@@ -15,15 +15,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from mixmatrix.adapters.saving import CONFIG_FILE, FORMAT, KEY
+from mixmatrix.adapters.saving import CONFIG_FILE, FORMAT, KEY, LIBRARIES
 from mixmatrix.adapters.swap import GivenMixer, plugin_for, swap
 from mixmatrix.errors import UsageError, one_line
 from mixmatrix.extras import require
 from mixmatrix.registry.catalog import MIXERS, Plugin
 from mixmatrix.registry.plugins.loader import load_plugins
 from mixmatrix.registry.seeding import fork_generators
-
-_WEIGHTS_FILES = {"transformers": "model.safetensors", "diffusers": "diffusion_pytorch_model.safetensors"}
 
 
 def from_pretrained(
@@ -47,7 +45,7 @@ def from_pretrained(
     if KEY not in config:
         raise UsageError(f"{folder} holds no swapped model; load it with its own library")
     record = config.pop(KEY)
-    if record["format"] > FORMAT:
+    if record["format"] > FORMAT or record["library"] not in LIBRARIES:
         raise UsageError(f"{folder} was written by a later mixmatrix; upgrade this one")
     entry, value = record["replaced_entry"]
     del config[entry]
@@ -55,16 +53,16 @@ def from_pretrained(
         config[entry] = value
 
     classes = _load(plugins)
-    weights = _read_weights(folder / _WEIGHTS_FILES[record["library"]])
+    weights = _read_weights(folder / LIBRARIES[record["library"]].weights_file, record["is_sharded"])
     with fork_generators(gpus=[]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*starts untrained")
         model = _build(folder, config, record, model_class)
         _swap_again(model, record["swaps"], classes, folder)
-    fill(model, weights, folder)
+    _fill(model, weights, folder)
     return model.eval()
 
 
-def fill(model: nn.Module, weights: Mapping[str, Tensor], folder: Path) -> None:
+def _fill(model: nn.Module, weights: Mapping[str, Tensor], folder: Path) -> None:
     """Load the weights in their own types. Of weights that are tied, only one is stored."""
     own = model.state_dict(keep_vars=True)
     stored = {id(own[name]) for name in weights if name in own}
@@ -85,10 +83,10 @@ def _read_json(file: Path) -> Any:
         raise UsageError(f"{file} cannot be read ({one_line(error)})") from None
 
 
-def _read_weights(file: Path) -> dict[str, Tensor]:
-    """Read the file, or else the shards that its index lists."""
+def _read_weights(file: Path, is_sharded: bool) -> dict[str, Tensor]:
+    """Read the file, or the shards that its index lists. Saving shards leaves an earlier single file in place."""
     index = file.with_name(f"{file.name}.index.json")
-    names = set(_read_json(index)["weight_map"].values()) if index.exists() and not file.exists() else [file.name]
+    names = set(_read_json(index)["weight_map"].values()) if is_sharded else [file.name]
     try:
         return {key: weight for name in names for key, weight in load_file(file.with_name(name)).items()}
     except (OSError, SafetensorError) as error:
@@ -107,8 +105,6 @@ def _load(plugins: Sequence[GivenMixer]) -> dict[str, Plugin]:
 def _build(folder: Path, config: dict[str, Any], record: Mapping[str, Any], cls: Any) -> Any:
     """Build the model as it was before its swaps, with weights that mean nothing."""
     library, name = record["library"], record["class"]
-    if library not in _WEIGHTS_FILES:
-        raise UsageError(f"{folder} holds a model of the unknown library {library!r}")
     require(library, f"loading {folder}")
     cls = cls or getattr(importlib.import_module(library), name, None)
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):

@@ -14,7 +14,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mixmatrix.errors import Unsupported
 
@@ -22,16 +22,28 @@ FORMAT = 1
 CONFIG_FILE, KEY = "config.json", "mixmatrix"
 
 _ADVICE = "this model has mixers in the place of attention, so load it with mixmatrix.from_pretrained"
-# For each library: the module and the name of its base class, and the entry that stops its loader.
-_LIBRARIES = {
-    "transformers": ("transformers.modeling_utils", "PreTrainedModel", "transformers_weights"),
-    "diffusers": ("diffusers.models.modeling_utils", "ModelMixin", "norm_type"),
+
+
+class Library(NamedTuple):
+    module: str
+    base_class: str  # of its models, in that module
+    stopper: str  # the entry of the configuration that stops its loader
+    weights_file: str
+
+
+LIBRARIES = {
+    "transformers": Library(
+        "transformers.modeling_utils", "PreTrainedModel", "transformers_weights", "model.safetensors"
+    ),
+    "diffusers": Library(
+        "diffusers.models.modeling_utils", "ModelMixin", "norm_type", "diffusion_pytorch_model.safetensors"
+    ),
 }
 
 
 def wrap_save_pretrained() -> None:
     """Wrap the method in each library that has been imported, once."""
-    for library, (module, name, _) in _LIBRARIES.items():
+    for library, (module, name, *_) in LIBRARIES.items():
         base = getattr(sys.modules.get(module), name, None)
         if base is not None and not hasattr(base.save_pretrained, "records_swaps"):
             base.save_pretrained = _recording_swaps(base.save_pretrained, library)
@@ -67,12 +79,15 @@ def _recording_swaps(save: Callable[..., Any], library: str) -> Callable[..., An
 
 def _mark_config(file: Path, model: Any, library: str, swaps: dict[str, Any]) -> None:
     config = json.loads(file.read_bytes())
-    stopper = _LIBRARIES[library][2]
+    *_, stopper, weights_file = LIBRARIES[library]
+    whole, index = (file.with_name(weights_file + suffix) for suffix in ("", ".index.json"))
+    is_sharded = index.exists() and (not whole.exists() or index.stat().st_mtime_ns > whole.stat().st_mtime_ns)
     config[KEY] = {
         "format": FORMAT,
         "library": library,
         "class": type(model).__name__,
         "has_pooler": getattr(model, "pooler", None) is not None,
+        "is_sharded": is_sharded,
         "swaps": swaps,
         "replaced_entry": [stopper, config.get(stopper)],
     }

@@ -72,8 +72,6 @@ class MixerCacheLayer(CacheLayerMixin):
         Only the numbers of tokens are compared, so that the cache's size stays constant.
         """
         assert self.real is not None
-        if self.window and allowed is not None:  # the mask no longer shows all earlier tokens
-            return
         readable = self.length if allowed is None else allowed.sum(2)
         if (self.real[:, None] != readable).any():
             raise Unsupported(

@@ -118,7 +118,8 @@ class DecoderMixing(Mixing):
         cached = None if cache is None else mixer_layer_of(cache, self.layer_idx)
         keep, mask = self.among_the_new(x, allowed)
         if cached is not None and cached.length:
-            cached.check_past(None if allowed is None else allowed[..., : -x.shape[1]])
+            if self.window is None:  # a sliding window's mask does not show all earlier tokens
+                cached.check_past(None if allowed is None else allowed[..., : -x.shape[1]])
             return cached.step(self.mixer, x, Layout(keep=keep, mask=mask))
 
         # The model opens a cache unless told not to. Training and scoring never read it, and want the parallel form.

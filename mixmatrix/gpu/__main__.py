@@ -47,7 +47,7 @@ def main(
 
     warn_of_an_unseen_gpu(Settings())
     on_gpu = device_of(Settings()) == "cuda"
-    preface = "The tracebacks are in log.txt."
+    preface = "Any tracebacks are in log.txt."
     if not on_gpu:
         os.environ["TRITON_INTERPRET"] = "1"
         preface = (
@@ -79,7 +79,8 @@ def main(
         say(f"\n{title}")
         for finding in found:
             findings.setdefault(title, []).append(finding)
-            say("  ".join([finding.status, finding.name, *finding.figures.values(), finding.remark]).rstrip())
+            figures = [f"{heading}: {figure}" for heading, figure in finding.figures.items()]
+            say("  ".join([finding.status, finding.name, *figures, finding.remark]).rstrip())
             report.write_text(as_markdown(findings, f"It took {time.monotonic() - started:.0f} s. {preface}"), "utf-8")
 
     record("The machine", run_checks([Check("the device", "machine.check_machine")], started + 60 * minutes, log))
@@ -89,7 +90,7 @@ def main(
             title, share = PARTS[part]
             deadline += 60 * minutes * share / sum(PARTS[each][1] for each in chosen_parts)
             record(title, run_part(part, deadline))
-    say(f"\n{summary(findings)}. The report is {report}")
+    say(f"\n{summary(findings)}{'' if on_gpu else ', with no GPU'}. The report is {report}")
     raise typer.Exit(int(any(finding.status == "FAILED" for found in findings.values() for finding in found)))
 
 

@@ -39,7 +39,7 @@ def export(saved: SavedModel, overrides: Mapping[str, Any], format: str, path: P
         source = ""
         notes.append("the plugins' files are too large for its metadata, and are left out; an MLflow model holds them")
     elif source:
-        notes.append("its metadata holds the source of its plugins")
+        notes.append("the file's metadata holds the source of the run's plugins")
 
     # Write into a temporary folder beside the target, and move the result into place once it is complete.
     try:

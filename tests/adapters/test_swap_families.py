@@ -120,6 +120,11 @@ def test_a_relative_of_attention_starts_as_the_original(mixer, shaken, swapped):
     assert_close(outputs(swapped(stock, mixer)), outputs(stock), atol=1e-4, rtol=0)
 
 
+def test_a_sliding_window_works_with_a_cache_that_does_not_know_of_it(shaken, swapped):
+    stock = shaken(DECODERS["mistral"]().eval(), 0.3)
+    assert_same_generation(generate(swapped(stock, "attention"), past_key_values=hf.DynamicCache()), generate(stock))
+
+
 def test_grouped_keys_stay_grouped_in_the_cache(swapped):
     stock = DECODERS["llama"]().eval()
     keys, *_ = tree_leaves(swapped(stock, "attention")(TOKENS).past_key_values.layers[0].state)
@@ -184,6 +189,13 @@ def test_a_loaded_model_keeps_its_type_its_ties_and_its_generation_and_can_be_sa
     loaded = from_pretrained(tmp_path / "second")
     assert loaded.dtype == torch.bfloat16 and loaded.lm_head.weight is loaded.model.embed_tokens.weight
     assert_same_generation(generate(loaded), generate(model))
+
+
+def test_the_latest_save_is_loaded_whether_or_not_it_is_sharded(shaken, swapped, tmp_path):
+    model = swapped(OTHERS["bert"]().eval(), "pom")
+    for size in ("1GB", "4KB", "1GB"):
+        shaken(model).save_pretrained(tmp_path, max_shard_size=size)
+        assert torch.equal(outputs(from_pretrained(tmp_path)), outputs(model))
 
 
 def test_a_model_that_was_not_swapped_is_saved_as_ever(swapped, tmp_path):

@@ -286,7 +286,8 @@ def test_a_torch_model_needs_no_other_library():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_the_samples_of_the_manual_run():
+def test_the_samples_of_the_manual_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     page = (ROOT / "docs" / "swap.md").read_text(encoding="utf-8")
     samples, names = re.findall(r"```python\n(.*?)```", page, re.DOTALL), {}
     assert samples
