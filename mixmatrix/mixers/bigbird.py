@@ -118,7 +118,8 @@ class BigBird(Ordered, Attention):
     def read_globally(self, o: Tensor, q: Tensor, k: Tensor, v: Tensor, count: Tensor) -> Tensor:
         """Replace the rows that read everything: the first block, the last, and all of a short sample."""
         index = torch.arange(q.shape[2], device=q.device)
-        size, whole = self.size, torch.sym_min(self.whole, q.shape[2])
+        size = self.size
+        whole: int = torch.sym_min(self.whole, q.shape[2])  # type: ignore[assignment]
         real = (index < count[:, None])[:, None, None]
         last = ((count - 1).clamp(min=0) // size * size)[:, None]
         for start in (torch.zeros_like(last), last):
