@@ -49,7 +49,7 @@ class Job:
     preflight_log: Path | None = None
     search: Search | None = None
 
-    @property
+    @functools.cached_property
     def seconds(self) -> float:
         """How long the cell should take, or 0 if that is not known."""
         return expected_seconds(self.cell, self.preflight) or 0
